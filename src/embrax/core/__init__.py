@@ -1,0 +1,1 @@
+"""Modules, and the transforms that work on them."""

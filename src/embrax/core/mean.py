@@ -1,0 +1,40 @@
+"""A mean that can still be combined exactly with others."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mean:
+    """A loss or metric `total / count`, averaged exactly over devices, micro-batches and batches.
+
+    Return one where examples weigh differently, as with token counts. No gradient flows through
+    `count`.
+
+    >>> float(Mean(4.0, 1).merge(Mean(0.0, 3)))
+    1.0
+    """
+
+    total: Any
+    count: Any
+
+    @property
+    def value(self) -> Array:
+        """The mean itself. NaN where nothing was counted."""
+        return self._finish(jnp.divide(self.total, jax.lax.stop_gradient(self.count)))
+
+    def merge(self, other: "Mean") -> "Mean":
+        """The mean over what both have counted."""
+        return type(self)(self.total + other.total, self.count + other.count)
+
+    def _finish(self, mean: Array) -> Array:
+        """What a subclass reports in place of the mean, once all parts are merged."""
+        return mean
+
+    def __float__(self) -> float:
+        return float(self.value)

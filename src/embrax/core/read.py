@@ -1,0 +1,71 @@
+"""What reading a field gives: ties filled in, buffers up to date, gradients stopped."""
+
+from typing import Any
+
+import jax
+
+from embrax.core.fields import Role
+from embrax.core.node import (
+    Leaf,
+    Node,
+    local_name,
+    map_items,
+    map_members,
+    members,
+    open_binding,
+    with_layout,
+)
+from embrax.core.paths import is_under, join
+from embrax.core.static import Static
+from embrax.core.tracing import is_traced
+
+
+def read_leaf(leaf: Leaf) -> Any:
+    value = leaf.value
+    if leaf.kind == "buffer" and not leaf.frozen and (binding := open_binding(leaf.owner)):
+        value = binding.cell.read(join(binding.path, leaf.name), value, leaf.owner._layout.training)
+    return jax.lax.stop_gradient(value) if is_traced(value) and not leaf.trainable else value
+
+
+def read_field(node: Node, field: str) -> Any:
+    layout = node._layout
+    if field in layout.statics:
+        return layout.statics[field].value
+    prefix = local_name(node, field)
+    for alias, source in layout.ties:
+        if is_under(alias, prefix):
+            node = _fill(node, alias, _find(node, source))
+    role: Role = node._roles[field]
+
+    def resolve(name: str, value: Any) -> Any:
+        if isinstance(value, Node):
+            return value
+        if isinstance(value, Static):
+            return value.value
+        return read_leaf(Leaf(name, value, node, name, role))
+
+    return map_items(node._children[layout.names.index(field)], prefix, resolve)
+
+
+def _find(node: Node, path: str) -> Leaf:
+    path = dict(node._layout.ties).get(path, path)
+    name, value, role = next(member for member in members(node) if is_under(path, member[0]))
+    if isinstance(value, Node):
+        return _find(value, path.removeprefix(name + "."))
+    return Leaf(name, value, node, name, role)
+
+
+def _fill(node: Node, alias: str, source: Leaf) -> Node:
+    """Puts the source's leaf at `alias`, so that a submodule is whole when taken out alone."""
+
+    def put(name: str, value: Any) -> Any:
+        if name == alias:
+            return source.value
+        if isinstance(value, Node) and is_under(alias, name):
+            return _fill(value, alias.removeprefix(name + "."), source)
+        return value
+
+    node = map_members(node, put)
+    if source.frozen and any(name == alias for name, _, _ in members(node)):
+        return with_layout(node, frozen=node._layout.frozen | {alias})
+    return node

@@ -1,0 +1,112 @@
+"""Modules that hold other modules, and add no level of their own to paths."""
+
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, ClassVar
+
+from embrax.core.errors import ConfigError
+from embrax.core.module import Module
+from embrax.core.node import ties, with_layout
+
+
+class _Container(Module):
+    """Layers by position or by name. Named ones are also attributes."""
+
+    _inline: ClassVar[str | None] = "layers"
+
+    layers: Any
+
+    def _hold(self, layers: Iterable[Any] | Mapping[str, Any]) -> None:
+        self.layers = dict(layers) if isinstance(layers, Mapping) else tuple(layers)
+        for key, layer in self._named().items():
+            if isinstance(layer, type) or not (isinstance(layer, Module) or callable(layer)):
+                raise ConfigError(
+                    f"{type(self).__name__} holds layers such as nn.ReLU(), or functions, "
+                    f"but item {key!r} is {layer!r}."
+                )
+            if key in self._roles and key != "layers":
+                raise ConfigError(f"{key!r} is a field of {type(self).__name__}. Rename the item.")
+
+    def _named(self) -> Mapping[Any, Any]:
+        layers = self.layers
+        return layers if isinstance(layers, Mapping) else dict(enumerate(layers))
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "_layout" in self.__dict__ and name in self._named():
+            return self._named()[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+
+
+class _Ordered(_Container):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._named().values())
+
+    def __getitem__(self, index: int | slice | str) -> Any:
+        if isinstance(index, str):
+            return self._named()[index]
+        if not isinstance(index, slice):
+            return tuple(self)[index]
+        part = dict(list(self._named().items())[index])
+        if self._layout.ties and not self._layout.binding:
+            for alias, source in ties(self).items():
+                ends = {end.partition(".")[0] for end in (alias, source)}
+                if len(ends) == 2 and ends <= set(map(str, part)):
+                    raise ConfigError(
+                        f"This slice would undo the tie of {alias} to {source}. "
+                        "Take the layers one by one instead."
+                    )
+        items: list[Any] = [part] if isinstance(self.layers, Mapping) else list(part.values())
+        whole = ModuleList(items) if isinstance(self, ModuleList) else Sequential(*items)
+        return with_layout(whole, training=self.training)
+
+
+class Sequential(_Ordered):
+    """Calls its layers in order. Takes layers and plain functions, or one dict of named ones.
+
+    >>> Sequential(abs, str)(-3)
+    '3'
+    """
+
+    def __init__(self, *args: Module | Callable[..., Any] | Mapping[str, Any]) -> None:
+        self._hold(args[0] if len(args) == 1 and isinstance(args[0], Mapping) else args)
+
+    def __call__(self, input: Any) -> Any:
+        for layer in self:
+            input = layer(input)
+        return input
+
+
+class ModuleList(_Ordered):
+    """A list of modules. A plain list in a field has the same paths."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self._hold(() if modules is None else modules)
+
+
+class ModuleDict(_Container):
+    """Modules by name, in the order given. A plain dict in a field has the same paths."""
+
+    def __init__(
+        self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None
+    ) -> None:
+        self._hold(dict(modules.items() if isinstance(modules, ModuleDict) else modules or {}))
+
+    def __getitem__(self, key: str) -> Any:
+        return self.layers[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.layers
+
+    def keys(self) -> KeysView[str]:
+        return self._named().keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._named().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._named().items()

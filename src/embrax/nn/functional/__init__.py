@@ -1,0 +1,13 @@
+"""The mathematics of the layers, as plain functions under PyTorch's names."""
+
+from embrax.nn.functional.activations import *  # noqa: F403
+from embrax.nn.functional.affine import *  # noqa: F403
+from embrax.nn.functional.attention import *  # noqa: F403
+from embrax.nn.functional.convolution import *  # noqa: F403
+from embrax.nn.functional.dropouts import *  # noqa: F403
+from embrax.nn.functional.embeddings import *  # noqa: F403
+from embrax.nn.functional.losses import *  # noqa: F403
+from embrax.nn.functional.normalization import *  # noqa: F403
+from embrax.nn.functional.padding import *  # noqa: F403
+from embrax.nn.functional.pooling import *  # noqa: F403
+from embrax.nn.functional.resample import *  # noqa: F403
