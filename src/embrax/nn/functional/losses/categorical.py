@@ -1,0 +1,152 @@
+"""Losses over one class out of many."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from embrax.core.arrays import as_array, is_floating
+from embrax.core.checks import require_probability
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.nn.functional.losses.operands import (
+    Labels,
+    class_weights,
+    one_hot,
+    poison,
+    read_labels,
+    require_index,
+    result_dtype,
+    widen_to,
+)
+from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+
+
+def nll_loss(
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Loss:
+    """Minus the log-probability that `input` gives to each label, times its class's `weight`.
+
+    Shapes: `(N, C, ...), (N, ...)`, or `(C,), ()`. The mean is over the counted labels' weights.
+    """
+    reduction = choose_reduction(reduction, size_average, reduce)
+    input = as_array(input)
+    weight = class_weights(weight, input.shape[_class_axis(input)])
+    dtype = result_dtype(input, weight)
+    labels = labels_for(input.shape, target, ignore_index)
+    return _reduce_labelled(*widen_to(dtype, input), labels, weight, 0.0, reduction, dtype)
+
+
+def cross_entropy(
+    input: Array,
+    target: Array,
+    weight: Array | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Loss:
+    """The cross-entropy between the softmax of the logits `input` and `target`.
+
+    Shapes: `input` is `(N, C, ...)` or `(C,)`. `target` holds integer labels in that shape less
+    `C`, or class probabilities in that same shape.
+
+    >>> round(float(cross_entropy(jnp.zeros((3, 4)), jnp.array([0, 3, -100]))), 4)  # log(4)
+    1.3863
+    """
+    reduction = choose_reduction(reduction, size_average, reduce)
+    smoothing = require_probability("label_smoothing", label_smoothing)
+    input = as_array(input)
+    axis = _class_axis(input)
+    classes = input.shape[axis]
+    weight = class_weights(weight, classes)
+    given = as_array(target, "target")
+    if not holds_probabilities(given, input.shape):
+        dtype = result_dtype(input, weight)
+        labels = labels_for(input.shape, target, ignore_index)
+        log_probs = _log_softmax(*widen_to(dtype, input), axis)
+        return _reduce_labelled(log_probs, labels, weight, smoothing, reduction, dtype)
+    if require_index("ignore_index", ignore_index) >= 0:
+        raise ConfigError(
+            f"ignore_index={ignore_index} needs integer labels, but target holds probabilities."
+        )
+    dtype = result_dtype(input, given, weight)
+    input, probs = widen_to(dtype, input, given)
+    if smoothing:
+        probs = probs * (1 - smoothing) + smoothing / max(classes, 1)
+    losses = -_class_sum(_log_softmax(input, axis) * probs, weight)
+    return reduce_losses(losses, reduction, dtype)
+
+
+def holds_probabilities(target: Array, logits_shape: tuple[int, ...]) -> bool:
+    return is_floating(target) and target.shape == logits_shape
+
+
+def labels_for(shape: tuple[int, ...], target: Any, ignore_index: int) -> Labels:
+    """The labels for scores of shape `(N, C, ...)` or `(C,)`."""
+    classes, wanted = (shape[1], shape[:1] + shape[2:]) if len(shape) > 1 else (shape[0], ())
+    given = as_array(target, "target").shape
+    if given != wanted and (wanted, given) != ((), (1,)):
+        fix = ""
+        if len(shape) > 2 and given == shape[:-1]:
+            fix = " Classes go on axis 1: pass jnp.moveaxis(input, -1, 1)."
+        elif given == shape:
+            fix = " Only cross-entropy takes probabilities, and they must be floating."
+        raise ShapeError(
+            f"For scores of shape {shape}, target must hold labels of shape {wanted}, "
+            f"but got {given}.{fix}"
+        )
+    labels = read_labels(target, classes, require_index("ignore_index", ignore_index))
+    return Labels(*(part.reshape(wanted) for part in labels))
+
+
+def label_weights(labels: Labels, weight: Array | None, dtype: Any) -> Array:
+    """What each label counts for: zero where it is ignored, and NaN where it is out of range."""
+    if weight is None or not weight.size:
+        shares = jnp.ones(labels.index.shape, dtype)
+    else:
+        shares = weight.astype(dtype)[labels.index]
+    return jnp.where(labels.counted, poison(labels.valid | ~labels.counted, shares), 0)
+
+
+def _class_axis(input: Array) -> int:
+    if not input.ndim:
+        raise ShapeError("input must have shape (N, C, ...) or (C,), but got a scalar.")
+    return min(input.ndim - 1, 1)
+
+
+def _log_softmax(logits: Array, axis: int) -> Array:
+    return jax.nn.log_softmax(logits, axis) if logits.size else logits
+
+
+def _class_sum(values: Array, weight: Array | None) -> Array:
+    axis = _class_axis(values)
+    if weight is not None:
+        others = [other for other in range(values.ndim) if other != axis]
+        values = values * jnp.expand_dims(weight.astype(values.dtype), others)
+    return values.sum(axis)
+
+
+def _reduce_labelled(
+    log_probs: Array,
+    labels: Labels,
+    weight: Array | None,
+    smoothing: float,
+    reduction: str,
+    dtype: Any,
+) -> Loss:
+    axis = _class_axis(log_probs)
+    classes = log_probs.shape[axis]
+    shares = label_weights(labels, weight, log_probs.dtype)
+    losses = -shares * jnp.where(one_hot(labels.index, classes, axis), log_probs, 0).sum(axis)
+    if smoothing:
+        uniform = _class_sum(log_probs, weight) / classes
+        losses = (1 - smoothing) * losses - smoothing * uniform
+    return reduce_losses(jnp.where(labels.counted, losses, 0), reduction, dtype, shares.sum())

@@ -1,0 +1,156 @@
+"""Checks and conversions of what a loss is given."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from embrax.core.arrays import as_array, is_floating
+from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.tracing import is_traced
+
+
+def result_dtype(*values: Array | None) -> np.dtype[Any]:
+    """The dtype of a loss of `values`. Integers and booleans do not take part."""
+    present = [value for value in values if value is not None]
+    if any(jnp.iscomplexobj(value) for value in present):
+        raise ShapeError("Losses take real numbers, but got complex ones. Pass their two parts.")
+    floating = [value for value in present if is_floating(value)]
+    return np.dtype(jnp.result_type(*floating) if floating else jnp.float32)
+
+
+def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """What a loss of this dtype is computed in."""
+    return np.dtype(jnp.float32) if dtype.itemsize < 4 else dtype
+
+
+def widen_to(dtype: np.dtype[Any], *values: Array) -> list[Array]:
+    return [value.astype(wide_dtype(dtype)) for value in values]
+
+
+def optional(value: Any, name: str) -> Array | None:
+    return None if value is None else as_array(value, name)
+
+
+def same_shape(**named: Any) -> list[Array]:
+    """The arguments as arrays, if all have the first one's shape."""
+    arrays = {name: as_array(value, name) for name, value in named.items()}
+    first, shape = next((name, array.shape) for name, array in arrays.items())
+    for name, array in arrays.items():
+        if array.shape != shape:
+            raise ShapeError(
+                f"{name} must have the shape of {first}, {shape}, but got {array.shape}. "
+                "Reshape one of them, or use jnp.broadcast_to if you mean to broadcast."
+            )
+    return list(arrays.values())
+
+
+def stretch(name: str, value: Array, like: Array) -> Array:
+    """`value` in the shape and dtype of `like`, if it broadcasts to that shape."""
+    sizes = zip(value.shape[::-1], like.shape[::-1], strict=False)
+    if value.ndim > like.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ShapeError(
+            f"{name} must broadcast to the input's shape {like.shape}, but got {value.shape}."
+        )
+    return jnp.broadcast_to(value.astype(like.dtype), like.shape)
+
+
+def class_weights(weight: Any, classes: int) -> Array | None:
+    array = optional(weight, "weight")
+    if array is not None and array.shape != (classes,):
+        raise ShapeError(
+            f"weight must have one entry for each class, shape ({classes},), but got {array.shape}."
+        )
+    return array
+
+
+def require_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False
+) -> float:
+    """`value` as a float, if it is a number from `low` (above it, if `strict`) to `high`."""
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        pass
+    elif not strict or float(value) > low:
+        return float(value)
+    bounds = f" {'above' if strict else 'of at least'} {low:g}" if low > -math.inf else ""
+    bounds += f" and at most {high:g}" if high < math.inf else ""
+    raise ConfigError(f"{name} must be a number{bounds}, but got {value!r}.")
+
+
+def require_index(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ConfigError(f"{name} must be a whole number, but got {value!r}.")
+    return int(value)
+
+
+def on_host(value: Any) -> np.ndarray[Any, Any] | None:
+    """The values themselves, or `None` where they are traced or lie on another process."""
+    for leaf in jax.tree.leaves(value):
+        if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
+            return None
+    return np.asarray(value)
+
+
+def poison(valid: Array, values: Array) -> Array:
+    """`values`, with NaN in both the value and the gradient wherever `valid` is false."""
+    return values * jnp.where(valid, 1.0, jnp.nan).astype(values.dtype)
+
+
+def as_integers(value: Any, name: str) -> Array:
+    if isinstance(value, int | list | tuple | np.generic) and (host := on_host(value)) is not None:
+        value = host if host.size else host.astype(np.int32)
+    array = as_array(value, name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ShapeError(
+            f"{name} must hold integers, but got dtype {array.dtype}. Use {name}.astype(int)."
+        )
+    return array
+
+
+def within(values: Any, low: int, high: int) -> Any:
+    """`low <= values <= high`, also for bounds that the integer dtype cannot hold."""
+    limits = jnp.iinfo(values.dtype)
+    low, high = max(low, int(limits.min)), min(high, int(limits.max))
+    if low > high:
+        return values != values
+    return (values >= values.dtype.type(low)) & (values <= values.dtype.type(high))
+
+
+class Labels(NamedTuple):
+    """Class labels that are safe to index with."""
+
+    index: Array  # type: ignore[assignment]
+    """int32, and 0 in place of a label that is out of range."""
+    counted: Array
+    """False at `ignore_index`."""
+    valid: Array
+    """Whether the label is a class."""
+
+
+def read_labels(target: Any, classes: int, ignore_index: int | None = None) -> Labels:
+    """Checks labels that are concrete. The caller must `poison` what a traced bad one gives."""
+
+    def masks(labels: Any) -> tuple[Any, Any]:
+        ignored = (1, 0) if ignore_index is None else (ignore_index, ignore_index)
+        return ~within(labels, *ignored), within(labels, 0, classes - 1)
+
+    labels = as_integers(target, "target")
+    if (host := on_host(target)) is not None and host.size:
+        counted, valid = masks(host)
+        if (bad := host[counted & ~valid]).size:
+            also = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
+            raise IndexRangeError(
+                f"target holds the label {bad[0]}, but with {classes} classes a label must be "
+                f"from 0 to {classes - 1}{also}."
+            )
+    counted, valid = masks(labels)
+    return Labels(jnp.where(valid, labels.astype(jnp.int32), 0), counted, valid)
+
+
+def one_hot(index: Array, classes: int, axis: int) -> Array:
+    """A boolean mask with a new class axis. Selecting with it needs no scatter to differentiate."""
+    return jax.nn.one_hot(index, classes, dtype=bool, axis=axis)

@@ -1,0 +1,53 @@
+"""The reductions that every loss shares."""
+
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from embrax.core.checks import require_choice
+from embrax.core.mean import Mean
+from embrax.core.replicas import shared_denominator
+
+Loss: TypeAlias = Any
+"""An `Array`, or a `Mean` for `reduction="weighted"`. A union would burden every typed caller."""
+
+REDUCTIONS = ("none", "mean", "sum", "weighted")
+
+
+def choose_reduction(
+    reduction: str,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    choices: Collection[str] = REDUCTIONS,
+) -> str:
+    """The name of the reduction. Either legacy flag overrides `reduction`, as in PyTorch."""
+    require_choice("reduction", reduction, choices)
+    if size_average is None and reduce is None:
+        return reduction
+    require_choice("size_average", size_average, (None, True, False))
+    require_choice("reduce", reduce, (None, True, False))
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
+
+
+def reduce_losses(
+    losses: Array, reduction: str, dtype: DTypeLike, count: Array | int | None = None
+) -> Loss:
+    """Reduces `losses`, which are held in at least float32. A mean is over `count`, or all."""
+    if reduction == "none":
+        return losses.astype(dtype)
+    return reduce_total(losses.sum(), reduction, dtype, losses.size if count is None else count)
+
+
+def reduce_total(total: Array, reduction: str, dtype: DTypeLike, count: Array | int) -> Loss:
+    """Finishes a summed loss. An array `count` depends on the data, so replicas share it."""
+    if reduction == "sum":
+        return total.astype(dtype)
+    if reduction == "weighted":
+        return Mean(total, jnp.asarray(count, total.dtype))
+    denominator = float(count) if isinstance(count, int) else shared_denominator(count)
+    return (total / denominator).astype(dtype)
