@@ -1,1 +1,6 @@
-__all__: list[str] = []
+"""Batches from arrays and datasets, in an order that can be shared out and resumed."""
+
+from embrax.data.loader import DataLoader
+from embrax.data.sampler import DistributedSampler
+
+__all__ = ["DataLoader", "DistributedSampler"]

@@ -1,0 +1,273 @@
+"""The data loader."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from embrax.core.errors import ConfigError, RecordError
+from embrax.data.checks import require_flag, require_whole
+from embrax.data.order import Indices, Shuffled
+from embrax.data.placement import as_sharding, place
+from embrax.data.prefetch import prefetched
+from embrax.data.sampler import DistributedSampler, draw
+from embrax.data.sources import Arrays, Collate, as_source
+
+_STATE_VERSION = 1
+
+
+class _Position(NamedTuple):
+    epoch: int = 0
+    start: int = 0
+    """The batch at which a pass over this epoch begins."""
+    batch: int = 0
+    """The batch that follows the last one handed out."""
+
+
+class DataLoader:
+    """Batches of a dataset, in an order that depends on the seed and the epoch alone.
+
+    Each full pass moves to the next epoch. A pass that was left early begins again, so
+    `next(iter(loader))` costs no training data. With several processes `batch_size` is the global
+    batch, and each process reads its own contiguous share of it.
+
+    Args:
+        data: a pytree of arrays with a row for each sample, a list of samples, or a dataset with
+            `__len__` and `__getitem__`.
+        sampler: a sized iterable of indices. It alone decides what this process reads, and each
+            batch takes `batch_size` of them.
+        collate_fn: makes a batch from a list of samples. The default stacks them leaf by leaf.
+        prefetch: how many batches a background thread reads ahead. The default is none for data
+            in memory, and 2 otherwise.
+        device: a device, a sharding, or a list of devices to split the rows over. Without one,
+            batches are NumPy arrays.
+
+    >>> [batch["x"].tolist() for batch in DataLoader({"x": np.arange(3)}, batch_size=2)]
+    [[0, 1], [2]]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Any = None,
+        *,
+        collate_fn: Collate | None = None,
+        prefetch: int | None = None,
+        device: Any = None,
+    ) -> None:
+        self.batch_size = require_whole("batch_size", batch_size, 1)
+        self.shuffle = require_flag("shuffle", shuffle)
+        self.seed = require_whole("seed", seed)
+        self.drop_last = require_flag("drop_last", drop_last)
+        if collate_fn is not None and not callable(collate_fn):
+            raise ConfigError(f"collate_fn must be a function, but got {collate_fn!r}.")
+        self.collate_fn = collate_fn
+        self.sampler = sampler
+        self._source = as_source(data, self.batch_size, collate_fn)
+        if prefetch is None:
+            prefetch = 0 if self._source.in_memory else 2
+        self.prefetch = require_whole("prefetch", prefetch)
+        self._sharding = None if device is None else as_sharding(device)
+        if sampler is not None:
+            self._check_sampler()
+        self._position = _Position()
+        self._moves = 0
+        self._drawn: tuple[int, Indices] | None = None
+
+    def _check_sampler(self) -> None:
+        sampler, size = self.sampler, self._source.size
+        if self.shuffle or self.seed:
+            raise ConfigError(
+                "A sampler decides the order, so the loader cannot honour shuffle= or seed=. "
+                "Give them to the sampler."
+            )
+        if not (hasattr(sampler, "__len__") and hasattr(sampler, "__iter__")):
+            raise ConfigError(
+                f"sampler must have __len__ and __iter__, but got a {type(sampler).__name__}. "
+                "Pass a DistributedSampler, or a list of indices."
+            )
+        if isinstance(sampler, DistributedSampler) and sampler.num_samples != size:
+            raise ConfigError(
+                f"The sampler is for {sampler.num_samples} samples, but the data has {size}. "
+                f"Pass DistributedSampler({size}, ...)."
+            )
+
+    @property
+    def _size(self) -> int:
+        return self._source.size if self.sampler is None else len(self.sampler)
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch, which is the same in every process."""
+        whole, rest = divmod(self._size, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._current().epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass. Naming a resumed epoch keeps the place in it."""
+        epoch, current = require_whole("epoch", epoch), self._current()
+        start = current.start if epoch == current.epoch else 0
+        self._move(_Position(epoch, start, start))
+
+    def _current(self) -> _Position:
+        # PyTorch's habit is to call set_epoch on the sampler, not on the loader.
+        epoch = getattr(self.sampler, "epoch", None) if hasattr(self.sampler, "set_epoch") else None
+        if isinstance(epoch, int) and epoch != self._position.epoch:
+            self._move(_Position(epoch))
+        return self._position
+
+    def _move(self, position: _Position) -> None:
+        """Goes to `position`, and stops passes that are under way from overwriting it."""
+        self._moves += 1
+        self._record(position)
+
+    def _record(self, position: _Position) -> None:
+        if position.epoch != self._position.epoch and hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(position.epoch)
+        self._position = position
+
+    def __iter__(self) -> Generator[Any]:
+        epoch, start, _ = self._current()
+        read = self._reader(self._order(epoch, start))
+        self._record(_Position(epoch, start, start) if start < len(self) else _Position(epoch + 1))
+        return self._pass(read, epoch, start, len(self), self._moves)
+
+    def _pass(
+        self, read: Callable[[int], Any], epoch: int, start: int, stop: int, moves: int
+    ) -> Generator[Any]:
+        with contextlib.closing(prefetched(read, range(start, stop), self.prefetch)) as batches:
+            for done, batch in enumerate(batches, start + 1):
+                if done == stop:
+                    batches.close()  # zip() and islice() never ask for one more.
+                if moves == self._moves:
+                    self._record(
+                        _Position(epoch, start, done) if done < stop else _Position(epoch + 1)
+                    )
+                yield batch
+
+    def _order(self, epoch: int, start: int) -> Callable[[int, int], Indices]:
+        """A function from a span of positions in the epoch to the samples there."""
+        if self.sampler is None:
+            return Shuffled(self._size, self.seed, epoch) if self.shuffle else np.arange
+        if not (start and self._drawn and self._drawn[0] == epoch):
+            self._drawn = epoch, draw(self.sampler, epoch, self._source.size)
+            if start and not np.array_equal(
+                self._drawn[1], draw(self.sampler, epoch, self._source.size)
+            ):
+                warnings.warn(
+                    f"{type(self.sampler).__name__} gives a new order each time, so the rest of "
+                    "the resumed epoch repeats some samples and misses others. To resume exactly, "
+                    "use shuffle=True, or a sampler whose order depends on set_epoch alone.",
+                    stacklevel=3,
+                )
+        indices = self._drawn[1]
+        return lambda first, last: indices[first:last]
+
+    def _reader(self, order: Callable[[int, int], Indices]) -> Callable[[int], Any]:
+        rank, count = (0, 1)
+        if self.sampler is None:
+            rank, count = jax.process_index(), jax.process_count()
+
+        def read(index: int) -> Any:
+            shares = self._split(index, count)
+            first = index * self.batch_size + sum(shares[:rank])
+            if shares[rank] or self._is_regular:
+                batch = self._source.read(order(first, first + shares[rank]))
+            else:  # Only a real sample can show the structure of a batch with no rows.
+                batch = jax.tree.map(_no_rows, self._source.read(order(first - 1, first)))
+            return batch if self._sharding is None else place(batch, self._sharding)
+
+        return read
+
+    def _split(self, index: int, count: int) -> tuple[int, ...]:
+        rows = min(self.batch_size, self._size - index * self.batch_size)
+        each, extra = divmod(rows, count)
+        return (each + 1,) * extra + (each,) * (count - extra)
+
+    @property
+    def _is_regular(self) -> bool:
+        return isinstance(self._source, Arrays) and self.sampler is None and self.collate_fn is None
+
+    def _shares(self, batch_index: int) -> tuple[int, ...] | None:
+        """Each process's rows in a batch, or `None` where user code decides counts or shapes."""
+        if not 0 <= batch_index < len(self):
+            raise IndexError(f"There is no batch {batch_index} in a pass of {len(self)}.")
+        return self._split(batch_index, jax.process_count()) if self._is_regular else None
+
+    def _identity(self) -> dict[str, Any]:
+        """What decides the batches. It is the same in every process, and for any count of them."""
+        sampler, batch_size = self.sampler, self.batch_size
+        described = None if sampler is None else f"{type(sampler).__name__} of {len(sampler)}"
+        if isinstance(sampler, DistributedSampler):
+            batch_size *= sampler.num_replicas
+            described = (
+                f"DistributedSampler(shuffle={sampler.shuffle}, seed={sampler.seed}, "
+                f"drop_last={sampler.drop_last})"
+            )
+        return {
+            **{f"data {name}": value for name, value in self._source.identity.items()},
+            "batch_size": batch_size,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+            "drop_last": self.drop_last,
+            "sampler": described,
+            "has collate_fn": self.collate_fn is not None,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was handed out, as plain JSON values."""
+        epoch, _, batch = self._current()
+        return {"version": _STATE_VERSION, "epoch": epoch, "batch": batch, "of": self._identity()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass begin where `state` was taken. Other data or settings are refused."""
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise RecordError(f"Expected the result of DataLoader.state_dict(), but got {state!r}.")
+        if state["version"] != _STATE_VERSION:
+            raise RecordError(
+                f"The loader state has version {state['version']!r}, but this release of embrax "
+                f"reads version {_STATE_VERSION}. Load it with the release that wrote it."
+            )
+        saved, own = state.get("of"), self._identity()
+        if not isinstance(saved, Mapping):
+            raise RecordError("The loader state is damaged: it does not describe its data.")
+        differences = [
+            f"\n  {name} is {value!r} here, but {saved.get(name)!r} in the state"
+            for name, value in own.items()
+            if saved.get(name) != value
+        ]
+        if differences:
+            raise ConfigError(
+                f"The loader state is for different data or settings:{''.join(differences)}\n"
+                "Build the loader as it was, or start a new epoch with set_epoch instead."
+            )
+        try:
+            epoch, batch = (require_whole(name, state.get(name)) for name in ("epoch", "batch"))
+        except ConfigError as error:
+            raise RecordError(f"The loader state is damaged: {error}") from None
+        if batch >= max(len(self), 1):
+            raise RecordError(
+                f"The loader state is at batch {batch}, but an epoch has {len(self)} batches."
+            )
+        self._current()
+        self._move(_Position(epoch, batch, batch))
+
+    def __repr__(self) -> str:
+        return (
+            f"DataLoader({self._source.size} samples, batch_size={self.batch_size}, "
+            f"shuffle={self.shuffle}, epoch={self.epoch})"
+        )
+
+
+def _no_rows(leaf: Any) -> Any:
+    return leaf[:0] if np.ndim(leaf) else leaf

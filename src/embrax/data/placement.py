@@ -1,0 +1,70 @@
+"""Putting a batch on devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from embrax.core.errors import ConfigError, ShapeError
+
+
+def as_sharding(device: Any) -> Sharding:
+    """The sharding that a device, a device's name, a list of devices or a sharding stands for."""
+    if isinstance(device, str):
+        platform, _, index = device.partition(":")
+        try:
+            device = jax.local_devices(backend=platform)[int(index or 0)]
+        except (RuntimeError, IndexError, ValueError):
+            raise ConfigError(
+                f"There is no device {device!r}. This process has {jax.local_devices()}."
+            ) from None
+    sharding: Sharding
+    if isinstance(device, Sharding):
+        sharding = device
+    elif isinstance(device, jax.Device):
+        sharding = SingleDeviceSharding(device)
+    elif isinstance(device, Sequence) and device and all(isinstance(d, jax.Device) for d in device):
+        if len(set(device)) < len(device):
+            raise ConfigError(f"device lists a duplicate: {device}. Give each device once.")
+        sharding = NamedSharding(Mesh(np.array(device), ("replica",)), PartitionSpec("replica"))
+    else:
+        raise ConfigError(
+            f"device must be a jax.Device, a list of them or a sharding, but got {device!r}."
+        )
+    if not sharding.is_fully_addressable:
+        raise ConfigError(
+            "device includes devices of other processes, but a loader holds only this process's "
+            "share of a batch. Pass jax.local_devices()."
+        )
+    return sharding
+
+
+def _fitted(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """`sharding`, or copies on all its devices for a shape that it does not divide."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    if len(sharding.spec) > len(shape):
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: len(shape)]))
+    try:
+        sharding.shard_shape(shape)
+    except ValueError:
+        return sharding.update(spec=PartitionSpec())
+    return sharding
+
+
+def place(batch: Any, sharding: Sharding) -> Any:
+    def put(path: Any, leaf: Any) -> Any:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if isinstance(leaf, np.ndarray):
+            if leaf.dtype.kind in "OSUMm" or leaf.dtype.names:
+                raise ShapeError(
+                    f"batch{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, which no device "
+                    "holds. Make it numeric, leave it out, or drop device=."
+                )
+            if not leaf.dtype.isnative:
+                leaf = leaf.astype(leaf.dtype.newbyteorder("="))
+        return jax.device_put(leaf, _fitted(sharding, leaf.shape))
+
+    return jax.tree.map_with_path(put, batch)

@@ -1,0 +1,108 @@
+"""One replica's share of the sample indices."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.data.checks import require_flag, require_whole
+from embrax.data.order import Indices, Shuffled
+
+
+class DistributedSampler:
+    """Every `num_replicas`-th index of an epoch's order, starting at `rank`.
+
+    All ranks have the same length: rounded up by wrapping around to the start of the order, or
+    down with `drop_last`. `num_replicas` and `rank` default to JAX's process count and index.
+    Each full pass moves to the next epoch.
+
+    >>> [list(DistributedSampler(5, 2, rank, shuffle=False)) for rank in (0, 1)]
+    [[0, 2, 4], [1, 3, 0]]
+    """
+
+    def __init__(
+        self,
+        num_samples: int,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        if hasattr(num_samples, "__len__"):
+            raise ConfigError(
+                f"num_samples must be a count, but got a {type(num_samples).__name__}. "
+                "Pass len(dataset)."
+            )
+        self.num_samples = require_whole("num_samples", num_samples)
+        self.num_replicas = require_whole(
+            "num_replicas", jax.process_count() if num_replicas is None else num_replicas, 1
+        )
+        self.rank = require_whole("rank", jax.process_index() if rank is None else rank)
+        if self.rank >= self.num_replicas:
+            raise ConfigError(
+                f"rank must be below num_replicas, which is {self.num_replicas}, "
+                f"but got {self.rank}."
+            )
+        self.shuffle = require_flag("shuffle", shuffle)
+        self.seed = require_whole("seed", seed)
+        self.drop_last = require_flag("drop_last", drop_last)
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self.num_samples, self.num_replicas)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass."""
+        self.epoch = require_whole("epoch", epoch)
+
+    def __iter__(self) -> Iterator[int]:
+        return self._pass(self.epoch)
+
+    def _pass(self, epoch: int) -> Iterator[int]:
+        indices = self._indices(epoch).tolist()
+        yield from indices[:-1]
+        # Before the last index, because zip() and islice() never ask for one more.
+        if self.epoch == epoch:
+            self.epoch += 1
+        yield from indices[-1:]
+
+    def _indices(self, epoch: int) -> Indices:
+        positions = (np.arange(len(self)) * self.num_replicas + self.rank) % (self.num_samples or 1)
+        if not self.shuffle:
+            return positions
+        return Shuffled(self.num_samples, self.seed, epoch).at(positions)
+
+    def __repr__(self) -> str:
+        return (
+            f"DistributedSampler({self.num_samples}, num_replicas={self.num_replicas}, "
+            f"rank={self.rank}, shuffle={self.shuffle}, seed={self.seed}, "
+            f"drop_last={self.drop_last})"
+        )
+
+
+def draw(sampler: Any, epoch: int, size: int) -> Indices:
+    """Any sampler's indices for an epoch, checked against data of `size` samples."""
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    if type(sampler) is DistributedSampler:
+        indices = sampler._indices(epoch)
+    else:
+        indices = np.asarray(sampler if hasattr(sampler, "__array__") else list(sampler))
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)  # The pass may have moved it on.
+    if indices.shape != (len(sampler),) or (indices.size and indices.dtype.kind not in "iu"):
+        raise ShapeError(
+            f"A sampler of length {len(sampler)} must give that many whole numbers, but "
+            f"{type(sampler).__name__} gave {indices.dtype} values of shape {indices.shape}. "
+            "Give one index at a time: the loader makes the batches."
+        )
+    outside = indices[(indices < 0) | (indices >= size)]
+    if outside.size:
+        raise IndexRangeError(
+            f"The sampler gave the index {outside[0]}, but the data has {size} samples."
+        )
+    return indices.astype(np.int64)

@@ -1,0 +1,203 @@
+"""What a loader reads from: a pytree of arrays, or a dataset that is indexed sample by sample."""
+
+import contextlib
+import functools
+import hashlib
+import mmap
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.data.checks import require_fits
+from embrax.data.collate import (
+    as_tree,
+    collate,
+    flatten_sample,
+    is_array,
+    is_tensor,
+    leaf_names,
+    to_numpy,
+)
+from embrax.data.order import Indices
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+
+_HASHED_WHOLE = 2**20
+_HASHED_ROWS = 64
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def _spread(size: int) -> list[int]:
+    return sorted({i * (size - 1) // (_HASHED_ROWS - 1) for i in range(_HASHED_ROWS) if size})
+
+
+def _fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
+    """A hash of small arrays, and of evenly spread parts of large ones."""
+    digest = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        if array.dtype.hasobject:
+            digest.update(ascii([x for x in array.flat[:_HASHED_ROWS] if type(x) is str]).encode())
+        elif array.nbytes <= _HASHED_WHOLE or not array.ndim:
+            digest.update(array.tobytes())
+        else:
+            for row in _spread(len(array)):
+                part = array[row : row + 1]
+                digest.update(part.flat[:: 1 + part.size // 4096].tobytes())
+    return digest.hexdigest()
+
+
+def _layout(names: Iterable[str], arrays: Iterable[NDArray[Any]]) -> str:
+    return ", ".join(
+        f"{name}: {x.dtype}{list(x.shape)}" for name, x in zip(names, arrays, strict=True)
+    )
+
+
+def _checked(batch: Any) -> Any:
+    def check(path: Any, leaf: Any) -> Any:
+        leaf = to_numpy(leaf) if is_tensor(leaf) else leaf
+        require_fits(f"batch{jax.tree_util.keystr(path)}", leaf)
+        return leaf
+
+    batch = as_tree(batch)
+    return jax.tree.map_with_path(check, batch)
+
+
+class Arrays:
+    """A pytree of arrays with one row for each sample."""
+
+    def __init__(self, data: Any, collate_fn: Collate | None) -> None:
+        leaves, self._structure = jax.tree.flatten(data)
+        self._names = leaf_names("data", self._structure)
+        self._collate_fn = collate_fn
+        if not leaves:
+            raise ConfigError(f"data must hold at least one array, but got {data!r}.")
+        for name, leaf in zip(self._names, leaves, strict=True):
+            if not is_array(leaf) or not len(leaf.shape):
+                found = "an array of shape ()" if is_array(leaf) else f"a {type(leaf).__name__}"
+                raise ShapeError(
+                    f"{name} must be an array with a row for each sample, but is {found}. "
+                    "Convert each column with np.asarray, or pass a list of samples."
+                )
+        self._arrays = [to_numpy(leaf) for leaf in leaves]
+        self.size = len(self._arrays[0])
+        self.in_memory = not any(map(_is_mapped, self._arrays))
+        for name, array in zip(self._names, self._arrays, strict=True):
+            if len(array) != self.size:
+                raise ShapeError(
+                    f"The arrays must have one length, but {self._names[0]} has {self.size} rows "
+                    f"and {name} has {len(array)}. Put the samples on the first axis of each."
+                )
+            if not _is_mapped(array):
+                require_fits(name, array)
+
+    def read(self, indices: Indices) -> Any:
+        # np.take would first copy the whole of a strided array.
+        columns = [array[indices] for array in self._arrays]
+        if self._collate_fn is not None:
+            rows = zip(*columns, strict=True)
+            return _checked(self._collate_fn([self._structure.unflatten(row) for row in rows]))
+        for name, column in zip(self._names, columns, strict=True):
+            require_fits(name, column)
+        return self._structure.unflatten(columns)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        layout = _layout(self._names, self._arrays)
+        return {"length": self.size, "layout": layout, "fingerprint": _fingerprint(self._arrays)}
+
+
+class Dataset:
+    """Anything with `__len__` and `__getitem__`."""
+
+    def __init__(self, data: Any, collate_fn: Collate | None) -> None:
+        self._data = data
+        self._collate_fn = collate_fn
+        self.in_memory = isinstance(data, list | range)
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def read(self, indices: Indices) -> Any:
+        wanted = indices.tolist()
+        if callable(getattr(type(self._data), "__getitems__", None)):
+            samples = list(self._data.__getitems__(wanted))
+        else:
+            samples = [self._sample(index) for index in wanted]
+        fn = self._collate_fn
+        return _checked(collate(samples, wanted) if fn is None else fn(samples))
+
+    def _sample(self, index: int) -> Any:
+        try:
+            return self._data[index]
+        except Exception as error:
+            error.add_note(f"Raised while the DataLoader read sample {index}.")
+            raise
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        if not self.in_memory:
+            # Reading a sample may be slow, be random, or be another process's job.
+            return {"length": self.size, "layout": f"a {type(self._data).__name__}"}
+        return {"length": self.size, **self._contents}
+
+    @functools.cached_property
+    def _contents(self) -> dict[str, str]:
+        layout, arrays = "", []
+        for index in _spread(self.size):
+            with contextlib.suppress(ValueError):  # Ragged, and left to a collate_fn.
+                leaves, structure = flatten_sample(self._data[index])
+                arrays += (found := [to_numpy(leaf) for leaf in leaves])
+                layout = layout or _layout(leaf_names("sample", structure), found)
+        return {"layout": layout, "fingerprint": _fingerprint(arrays)}
+
+
+def _holds_columns(data: list[Any], batch_size: int) -> bool:
+    """Whether a list is `[x, y]` and not `[sample, sample]`. Refuses one that could be either."""
+    if not data or not all(is_array(item) and len(item.shape) for item in data):
+        return False
+    shapes = [tuple(item.shape) for item in data]
+    alike = len(set(shapes)) == 1
+    if len({shape[0] for shape in shapes}) == 1 and shapes[0][0] > len(data):
+        if not alike or len({item.dtype for item in data}) > 1:
+            return True
+        if len(data) <= min(batch_size, 3):
+            raise ConfigError(
+                f"data is a list of {len(data)} arrays of shape {shapes[0]}, which could be "
+                f"{len(data)} samples or {shapes[0][0]}. Pass np.stack(data) for {len(data)}, "
+                f"or tuple(data) for {shapes[0][0]}."
+            )
+    if not alike and batch_size > 1:
+        other = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
+        raise ShapeError(
+            f"data[0] has shape {shapes[0]}, but data[{other}] has shape {shapes[other]}. "
+            "Samples need one shape, or a collate_fn= that pads. Arrays with a row for each "
+            "sample need one length, and go in a tuple or dict."
+        )
+    return False
+
+
+def as_source(data: Any, batch_size: int, collate_fn: Collate | None) -> Arrays | Dataset:
+    if isinstance(data, list):
+        columns = collate_fn is None and _holds_columns(data, batch_size)
+        return Arrays(data, None) if columns else Dataset(data, collate_fn)
+    data = as_tree(data)
+    if is_array(data) or not jax.tree_util.all_leaves([data]):
+        return Arrays(data, collate_fn)
+    if isinstance(data, str | bytes) or not all(
+        hasattr(data, method) for method in ("__len__", "__getitem__")
+    ):
+        raise ConfigError(
+            "data must be a pytree of arrays, or have __len__ and __getitem__, but got a "
+            f"{type(data).__name__}. Collect a stream's samples with list(data)."
+        )
+    return Dataset(data, collate_fn)
