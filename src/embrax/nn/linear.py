@@ -1,19 +1,25 @@
-"""Affine layers."""
+"""Linear and bilinear maps."""
 
 import math
+from collections.abc import Mapping
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement
-from embrax.core.checks import require_at_least, require_features
+from embrax.core.checks import require_at_least, require_features, require_positive
+from embrax.core.errors import ShapeError
 from embrax.core.fields import param
+from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
 from embrax.core.module import Module
 from embrax.nn import init
-from embrax.nn.functional.affine import linear
+from embrax.nn.functional.affine import bilinear, linear
+from embrax.nn.functional.operands import require_number
+from embrax.nn.functional.vectors import cosine_similarity
 
-__all__ = ["Linear"]
+__all__ = ["Bilinear", "CosineSimilarity", "LazyLinear", "Linear"]
 
 
 class Linear(Module):
@@ -49,3 +55,83 @@ class Linear(Module):
     def __call__(self, input: Array) -> Array:
         require_features(self, input, self.in_features)
         return linear(input, self.weight, self.bias)
+
+
+class LazyLinear(Unsized, Linear):
+    """Becomes a `Linear` when `init` sees an example input, or a record is loaded.
+
+    >>> import jax
+    >>> LazyLinear(2).init(jax.random.key(0), jnp.ones((5, 3))).weight.shape
+    (2, 3)
+    """
+
+    def __init__(
+        self,
+        out_features: int,
+        bias: bool = True,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(0, out_features, bias, device, dtype)
+        self.weight = lazy((out_features, None), init.zeros(), dtype, device=device)
+
+    def _size_from_input(self, input: Array) -> int:
+        if not jnp.ndim(input):
+            raise ShapeError("The input must be (..., in_features), but got a scalar.")
+        return jnp.shape(input)[-1]
+
+    def _size_from_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+        shape = shapes.get("weight", ())
+        return shape[1] if len(shape) == 2 else None
+
+    def _sized(self, size: int) -> Linear:
+        return Linear(size, self.out_features, self.bias is not None)
+
+
+class Bilinear(Module):
+    """Computes `input1 @ weight[o] @ input2 + bias[o]` for each output `o`.
+
+    Shapes: `(..., in1_features), (..., in2_features) -> (..., out_features)`.
+    """
+
+    weight: Array = param()
+    bias: Array | None = param()
+    in1_features: int
+    in2_features: int
+    out_features: int
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.in1_features = require_positive("in1_features", in1_features)
+        self.in2_features = require_at_least("in2_features", in2_features, 0)
+        self.out_features = require_at_least("out_features", out_features, 0)
+        bound = 1 / math.sqrt(in1_features)
+        draw = init.uniform(-bound, bound)
+        self.weight = lazy((out_features, in1_features, in2_features), draw, dtype, device=device)
+        self.bias = lazy((out_features,), draw, dtype, device=device) if bias else None
+
+    def __call__(self, input1: Array, input2: Array) -> Array:
+        return bilinear(input1, input2, self.weight, self.bias)
+
+
+class CosineSimilarity(Module):
+    """The cosine between vectors along `dim`, after broadcasting. Lengths count as `eps` or more.
+
+    Shapes: `(..., D, ...), (..., D, ...) -> (..., ...)`.
+    """
+
+    dim: int = 1
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        self.eps = require_number("eps", self.eps, 0)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return cosine_similarity(x1, x2, self.dim, self.eps)

@@ -8,7 +8,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
 
-__all__ = ["linear"]
+__all__ = ["bilinear", "linear"]
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -21,9 +21,33 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
         )
     # XLA's CPU kernels are fastest on plain matrices.
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    output = jnp.einsum("ni,oi->no", rows, weight)
-    if bias is not None:
-        if jnp.shape(bias) != weight.shape[:1]:
-            raise ShapeError(f"bias must have shape {weight.shape[:1]}, but got {jnp.shape(bias)}.")
-        output = output + as_array(bias, "bias")[None]
+    output = _add_bias(jnp.einsum("ni,oi->no", rows, weight), bias)
     return output.reshape(*input.shape[:-1], weight.shape[0])
+
+
+def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`input1 @ weight[o] @ input2 + bias[o]` for each output `o`.
+
+    Shapes: `(..., in1), (..., in2), (out, in1, in2), (out,) -> (..., out)`.
+    """
+    input1, input2 = as_array(input1, "input1"), as_array(input2, "input2")
+    weight = as_array(weight, "weight")
+    if (
+        weight.ndim != 3
+        or input1.shape[-1:] + input2.shape[-1:] != weight.shape[1:]
+        or input1.shape[:-1] != input2.shape[:-1]
+    ):
+        raise ShapeError(
+            "bilinear takes inputs (..., in1) and (..., in2) with the same leading axes, and a "
+            f"weight (out, in1, in2), but got {input1.shape}, {input2.shape} and {weight.shape}."
+        )
+    return _add_bias(jnp.einsum("...i,oij,...j->...o", input1, weight, input2), bias)
+
+
+def _add_bias(output: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return output
+    bias = as_array(bias, "bias")
+    if bias.shape != output.shape[-1:]:
+        raise ShapeError(f"bias must have shape {output.shape[-1:]}, but got {bias.shape}.")
+    return output + bias.reshape((1,) * (output.ndim - 1) + bias.shape)
