@@ -1,5 +1,6 @@
 """Losses over one class out of many."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ from embrax.core.errors import ConfigError, ShapeError
 from embrax.nn.functional.losses.operands import (
     Labels,
     class_weights,
-    one_hot,
+    pick,
     poison,
     read_labels,
     require_index,
     result_dtype,
+    wide_dtype,
     widen_to,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
@@ -40,7 +42,10 @@ def nll_loss(
     weight = class_weights(weight, input.shape[_class_axis(input)])
     dtype = result_dtype(input, weight)
     labels = labels_for(input.shape, target, ignore_index)
-    return _reduce_labelled(*widen_to(dtype, input), labels, weight, 0.0, reduction, dtype)
+    (input,) = widen_to(dtype, input)
+    shares = label_weights(labels, weight, input.dtype)
+    losses = -shares * pick(input, labels.index, _class_axis(input))
+    return reduce_losses(jnp.where(labels.counted, losses, 0), reduction, dtype, shares.sum())
 
 
 def cross_entropy(
@@ -64,29 +69,53 @@ def cross_entropy(
     reduction = choose_reduction(reduction, size_average, reduce)
     smoothing = require_probability("label_smoothing", label_smoothing)
     input = as_array(input)
-    axis = _class_axis(input)
-    classes = input.shape[axis]
-    weight = class_weights(weight, classes)
+    weight = class_weights(weight, input.shape[_class_axis(input)])
+    goal = read_target(input.shape, target, ignore_index)
+    dtype = result_dtype(input, weight, None if isinstance(goal, Labels) else goal)
+    losses = cross_entropies(input.astype(wide_dtype(dtype)), goal, weight, smoothing)
+    return reduce_losses(losses, reduction, dtype, count_of(goal, weight, losses.dtype))
+
+
+def cross_entropies(
+    logits: Array, goal: Labels | Array, weight: Array | None, smoothing: float
+) -> Array:
+    """The loss at each position of `logits`, for arguments that are already checked."""
+    axis = _class_axis(logits)
+    classes = max(logits.shape[axis], 1)
+    peak = jax.lax.stop_gradient(logits).max(axis, initial=-jnp.inf)
+    shifted = logits - jnp.expand_dims(peak, axis)
+    normalizer = jnp.log(jnp.exp(shifted).sum(axis))
+
+    def against(probs: Array | float) -> Array:
+        return _class_sum((jnp.expand_dims(normalizer, axis) - shifted) * probs, weight)
+
+    if not isinstance(goal, Labels):
+        probs = goal.astype(logits.dtype)
+        return against(probs * (1 - smoothing) + smoothing / classes if smoothing else probs)
+    shares = label_weights(goal, weight, logits.dtype)
+    losses = shares * (normalizer - (pick(logits, goal.index, axis) - peak))
+    if smoothing:
+        losses = (1 - smoothing) * losses + against(smoothing / classes)
+    return jnp.where(goal.counted, losses, 0)
+
+
+def count_of(goal: Labels | Array, weight: Array | None, dtype: Any) -> Array | int:
+    """What the mean cross-entropy is taken over."""
+    if isinstance(goal, Labels):
+        return label_weights(goal, weight, dtype).sum()
+    return math.prod(goal.shape[:1] + goal.shape[2:]) if goal.ndim > 1 else 1
+
+
+def read_target(shape: tuple[int, ...], target: Any, ignore_index: int) -> Labels | Array:
+    """The labels or the probabilities that `target` holds for logits of this shape."""
     given = as_array(target, "target")
-    if not holds_probabilities(given, input.shape):
-        dtype = result_dtype(input, weight)
-        labels = labels_for(input.shape, target, ignore_index)
-        log_probs = _log_softmax(*widen_to(dtype, input), axis)
-        return _reduce_labelled(log_probs, labels, weight, smoothing, reduction, dtype)
+    if not is_floating(given) or given.shape != shape:
+        return labels_for(shape, target, ignore_index)
     if require_index("ignore_index", ignore_index) >= 0:
         raise ConfigError(
             f"ignore_index={ignore_index} needs integer labels, but target holds probabilities."
         )
-    dtype = result_dtype(input, given, weight)
-    input, probs = widen_to(dtype, input, given)
-    if smoothing:
-        probs = probs * (1 - smoothing) + smoothing / max(classes, 1)
-    losses = -_class_sum(_log_softmax(input, axis) * probs, weight)
-    return reduce_losses(losses, reduction, dtype)
-
-
-def holds_probabilities(target: Array, logits_shape: tuple[int, ...]) -> bool:
-    return is_floating(target) and target.shape == logits_shape
+    return given
 
 
 def labels_for(shape: tuple[int, ...], target: Any, ignore_index: int) -> Labels:
@@ -122,31 +151,9 @@ def _class_axis(input: Array) -> int:
     return min(input.ndim - 1, 1)
 
 
-def _log_softmax(logits: Array, axis: int) -> Array:
-    return jax.nn.log_softmax(logits, axis) if logits.size else logits
-
-
 def _class_sum(values: Array, weight: Array | None) -> Array:
     axis = _class_axis(values)
     if weight is not None:
         others = [other for other in range(values.ndim) if other != axis]
         values = values * jnp.expand_dims(weight.astype(values.dtype), others)
     return values.sum(axis)
-
-
-def _reduce_labelled(
-    log_probs: Array,
-    labels: Labels,
-    weight: Array | None,
-    smoothing: float,
-    reduction: str,
-    dtype: Any,
-) -> Loss:
-    axis = _class_axis(log_probs)
-    classes = log_probs.shape[axis]
-    shares = label_weights(labels, weight, log_probs.dtype)
-    losses = -shares * jnp.where(one_hot(labels.index, classes, axis), log_probs, 0).sum(axis)
-    if smoothing:
-        uniform = _class_sum(log_probs, weight) / classes
-        losses = (1 - smoothing) * losses - smoothing * uniform
-    return reduce_losses(jnp.where(labels.counted, losses, 0), reduction, dtype, shares.sum())

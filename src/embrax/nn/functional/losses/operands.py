@@ -1,5 +1,6 @@
 """Checks and conversions of what a loss is given."""
 
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -68,16 +69,12 @@ def class_weights(weight: Any, classes: int) -> Array | None:
     return array
 
 
-def require_number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False
-) -> float:
-    """`value` as a float, if it is a number from `low` (above it, if `strict`) to `high`."""
-    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-        pass
-    elif not strict or float(value) > low:
-        return float(value)
+def require_number(name: str, value: Any, low: float = -math.inf, *, strict: bool = False) -> float:
+    """`value` as a float, if it is a number of at least `low` (above it, if `strict`)."""
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if number > low or (number == low and not strict):
+        return number
     bounds = f" {'above' if strict else 'of at least'} {low:g}" if low > -math.inf else ""
-    bounds += f" and at most {high:g}" if high < math.inf else ""
     raise ConfigError(f"{name} must be a number{bounds}, but got {value!r}.")
 
 
@@ -98,6 +95,23 @@ def on_host(value: Any) -> np.ndarray[Any, Any] | None:
 def poison(valid: Array, values: Array) -> Array:
     """`values`, with NaN in both the value and the gradient wherever `valid` is false."""
     return values * jnp.where(valid, 1.0, jnp.nan).astype(values.dtype)
+
+
+def check_values(
+    name: str, values: Array, valid: Array, wanted: str, error: type[ShapeError] = ShapeError
+) -> Array:
+    """Raises where a concrete value is not `valid`, and returns `valid` for `poison` to use."""
+    mask = on_host(valid)
+    if mask is not None and not mask.all():
+        bad = np.asarray(jax.lax.stop_gradient(values))[~mask][0]
+        raise error(f"{name} must be {wanted}, but holds {bad}.")
+    return valid
+
+
+def check_signs(target: Array) -> Array:
+    """`check_values` for floating labels of two classes."""
+    fix = "1 or -1 (2 * target - 1 converts labels of 0 and 1)"
+    return check_values("target", target, jnp.abs(target) == 1, fix, IndexRangeError)
 
 
 def as_integers(value: Any, name: str) -> Array:
@@ -131,7 +145,9 @@ class Labels(NamedTuple):
     """Whether the label is a class."""
 
 
-def read_labels(target: Any, classes: int, ignore_index: int | None = None) -> Labels:
+def read_labels(
+    target: Any, classes: int, ignore_index: int | None = None, marker: str = "ignore_index"
+) -> Labels:
     """Checks labels that are concrete. The caller must `poison` what a traced bad one gives."""
 
     def masks(labels: Any) -> tuple[Any, Any]:
@@ -142,7 +158,7 @@ def read_labels(target: Any, classes: int, ignore_index: int | None = None) -> L
     if (host := on_host(target)) is not None and host.size:
         counted, valid = masks(host)
         if (bad := host[counted & ~valid]).size:
-            also = "" if ignore_index is None else f" or ignore_index ({ignore_index})"
+            also = "" if ignore_index is None else f" or {marker} ({ignore_index})"
             raise IndexRangeError(
                 f"target holds the label {bad[0]}, but with {classes} classes a label must be "
                 f"from 0 to {classes - 1}{also}."
@@ -152,5 +168,22 @@ def read_labels(target: Any, classes: int, ignore_index: int | None = None) -> L
 
 
 def one_hot(index: Array, classes: int, axis: int) -> Array:
-    """A boolean mask with a new class axis. Selecting with it needs no scatter to differentiate."""
+    """A boolean mask with a new class axis."""
     return jax.nn.one_hot(index, classes, dtype=bool, axis=axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def pick(scores: Array, index: Array, axis: int) -> Array:
+    """The score of each label. The derivative is a mask, which fuses where a scatter would not."""
+    if not scores.shape[axis]:
+        return scores.sum(axis)
+    return jnp.take_along_axis(scores, jnp.expand_dims(index, axis), axis, mode="clip").squeeze(
+        axis
+    )
+
+
+@pick.defjvp
+def _pick_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    scores, index = primals
+    mask = one_hot(index, scores.shape[axis], axis)
+    return pick(scores, index, axis), jnp.where(mask, tangents[0], 0).sum(axis)
