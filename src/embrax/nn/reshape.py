@@ -1,17 +1,20 @@
-"""Layers that rearrange values and change none."""
+"""Layers that change the shape or the resolution, and have no weights."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from jax import Array
 
 from embrax.core.arrays import as_array
+from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.module import Module
-from embrax.nn.functional.spatial import Ints, is_whole
+from embrax.nn.functional import resample
+from embrax.nn.functional.spatial import Ints, Size, as_sizes, is_whole, per_axis
 
-__all__ = ["Flatten", "Identity", "Unflatten"]
+__all__ = ["Flatten", "Identity", "PixelShuffle", "PixelUnshuffle", "Unflatten", "Upsample"]
 
 T = TypeVar("T")
 
@@ -99,3 +102,78 @@ class Unflatten(Module):
                 f"into {self.unflattened_size}."
             )
         return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+
+
+class PixelShuffle(Module):
+    """Moves channels into space. Shapes: `(..., C * r * r, H, W) -> (..., C, H * r, W * r)`."""
+
+    upscale_factor: int
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = require_positive("upscale_factor", upscale_factor)
+
+    def __call__(self, input: Array) -> Array:
+        return resample.pixel_shuffle(input, self.upscale_factor)
+
+
+class PixelUnshuffle(Module):
+    """Moves space into channels. Shapes: `(..., C, H * r, W * r) -> (..., C * r * r, H, W)`."""
+
+    downscale_factor: int
+
+    def __init__(self, downscale_factor: int) -> None:
+        self.downscale_factor = require_positive("downscale_factor", downscale_factor)
+
+    def __call__(self, input: Array) -> Array:
+        return resample.pixel_unshuffle(input, self.downscale_factor)
+
+
+class Upsample(Module):
+    """Resizes the 1 to 3 spatial axes of `(N, C, ...)` with `functional.interpolate`.
+
+    >>> import jax.numpy as jnp
+    >>> Upsample(scale_factor=2, mode="bilinear")(jnp.ones((1, 3, 4, 5))).shape
+    (1, 3, 8, 10)
+    """
+
+    size: Size | None
+    scale_factor: resample.Factor | None
+    mode: str
+    align_corners: bool | None
+    recompute_scale_factor: bool | None
+    channels_last: bool
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: resample.Factor | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        settings = (size, scale_factor, mode, align_corners, recompute_scale_factor)
+        resample.require_settings(*settings, antialias=False)
+        self.size = self.scale_factor = None
+        if size is None:
+            factors = resample.as_factors(scale_factor, len(per_axis(scale_factor, 1)))
+            self.scale_factor = factors if np.iterable(scale_factor) else factors[0]
+        else:
+            sizes = as_sizes("size", size, len(per_axis(size, 1)))
+            self.size = sizes if np.iterable(size) else sizes[0]
+        self.mode = mode
+        self.align_corners = align_corners
+        self.recompute_scale_factor = recompute_scale_factor
+        self.channels_last = bool(channels_last)
+
+    def __call__(self, input: Array) -> Array:
+        return resample.interpolate(
+            input,
+            self.size,
+            self.scale_factor,
+            self.mode,
+            self.align_corners,
+            self.recompute_scale_factor,
+            channels_last=self.channels_last,
+        )

@@ -11,6 +11,7 @@ from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.nn.functional.convolve import convolve
 from embrax.nn.functional.padding import pad_axes
+from embrax.nn.functional.patches import fold, unfold
 from embrax.nn.functional.spatial import (
     Ints,
     Pairs,
@@ -29,6 +30,8 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "fold",
+    "unfold",
 ]
 
 

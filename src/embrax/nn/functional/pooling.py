@@ -3,6 +3,7 @@
 from jax import Array
 
 from embrax.nn.functional import pools
+from embrax.nn.functional.patches import max_unpool1d, max_unpool2d, max_unpool3d
 from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
 from embrax.nn.functional.spatial import Size
 
@@ -24,6 +25,9 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
 ]
 
 
@@ -245,7 +249,7 @@ def fractional_max_pool2d(
     return_indices: bool = False,
     _random_samples: Array | None = None,
     *,
-    key: Array | None = None,
+    rng: Array | None = None,
     channels_last: bool = False,
 ) -> Maxima:
     """The maxima of randomly spaced windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
@@ -257,7 +261,7 @@ def fractional_max_pool2d(
         output_ratio,
         return_indices,
         _random_samples,
-        key,
+        rng,
         channels_last,
     )
 
@@ -270,7 +274,7 @@ def fractional_max_pool3d(
     return_indices: bool = False,
     _random_samples: Array | None = None,
     *,
-    key: Array | None = None,
+    rng: Array | None = None,
     channels_last: bool = False,
 ) -> Maxima:
     """The maxima of randomly spaced windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
@@ -282,6 +286,6 @@ def fractional_max_pool3d(
         output_ratio,
         return_indices,
         _random_samples,
-        key,
+        rng,
         channels_last,
     )

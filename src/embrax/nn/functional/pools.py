@@ -251,7 +251,7 @@ def fractional_max_pool(
     output_ratio: Ratio | None,
     return_indices: bool,
     samples: Array | None,
-    key: Array | None,
+    rng: Array | None,
     channels_last: bool,
 ) -> Maxima:
     input = as_array(input)
@@ -266,7 +266,7 @@ def fractional_max_pool(
             f"be between 1 and {most}, but is {counts}."
         )
     lead = tuple(size for axis, size in enumerate(input.shape) if axis not in axes)
-    samples = _samples(samples, key, lead, dims)
+    samples = _samples(samples, rng, lead, dims)
     # PyTorch's samples are for (W, H) in two dimensions, but for (D, H, W) in three.
     shifts = jnp.unstack(samples, axis=-1)[:: -1 if dims == 2 else 1]
     members = []
@@ -279,12 +279,12 @@ def fractional_max_pool(
     return _listed(input, axes, members, return_indices, channels_last)
 
 
-def _samples(samples: Array | None, key: Array | None, lead: Ints, dims: int) -> Array:
+def _samples(samples: Array | None, rng: Array | None, lead: Ints, dims: int) -> Array:
     """A number in [0, 1) for each example, channel and spatial axis."""
     if samples is None:
-        if key is None:
-            raise ConfigError("The windows are random: pass key=, or _random_samples.")
-        return jax.random.uniform(as_key(key, "key"), (*lead, dims), jnp.float32)
+        if rng is None:
+            raise ConfigError("The windows are random: pass rng=, or _random_samples.")
+        return jax.random.uniform(as_key(rng), (*lead, dims), jnp.float32)
     samples, batch = as_array(samples, "_random_samples"), math.prod(lead[:-1])
     if samples.shape[1:] != (lead[-1], dims) or len(samples) < batch:
         raise ShapeError(

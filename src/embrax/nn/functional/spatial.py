@@ -57,7 +57,7 @@ def spatial_axes(input: Array, dims: int, channels_last: bool = False) -> Ints:
     return tuple(range(end - dims, end))
 
 
-def sizes_of(input: Array, axes: Ints) -> Ints:
+def sizes_of(input: Array | np.ndarray, axes: Ints) -> Ints:
     return tuple(input.shape[axis] for axis in axes)
 
 
@@ -99,7 +99,7 @@ class Window(NamedTuple):
         along = zip(sizes, self.padding, self.spans, self.stride, strict=True)
         return tuple((size + sum(pad) - span) // step + 1 for size, pad, span, step in along)
 
-    def require_fit(self, input: Array) -> None:
+    def require_fit(self, input: Array | np.ndarray) -> None:
         sizes = sizes_of(input, self.axes)
         if min(self.counts(sizes)) < 1:
             padded = tuple(size + sum(pad) for size, pad in zip(sizes, self.padding, strict=True))

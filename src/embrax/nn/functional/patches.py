@@ -1,0 +1,146 @@
+"""Cutting images into patches, and putting patches and pooled maxima back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from embrax.core.arrays import as_array
+from embrax.core.errors import IndexRangeError, ShapeError
+from embrax.core.tracing import is_traced
+from embrax.nn.functional.maxima import join_axes
+from embrax.nn.functional.pools import pool_settings
+from embrax.nn.functional.spatial import (
+    Ints,
+    Size,
+    Window,
+    as_floating,
+    as_sizes,
+    sizes_of,
+    spatial_axes,
+)
+
+
+def _patch_places(
+    sizes: Ints, kernel_size: Size, dilation: Size, padding: Size, stride: Size
+) -> np.ndarray[Any, Any]:
+    """`(taps, patches)` places in the flattened image. Padding is one past its end."""
+    kernel, steps = as_sizes("kernel_size", kernel_size, 2), as_sizes("stride", stride, 2)
+    pairs = tuple((amount, amount) for amount in as_sizes("padding", padding, 2, 0))
+    window = Window((0, 1), kernel, steps, as_sizes("dilation", dilation, 2), pairs)
+    image = np.arange(math.prod(sizes)).reshape(sizes)
+    window.require_fit(image)
+    padded = np.pad(image, pairs, constant_values=image.size)
+    views = np.lib.stride_tricks.sliding_window_view(padded, window.spans)
+    patches = views[tuple(slice(None, None, step) for step in steps + window.dilation)]
+    return patches.reshape(-1, window.size).T
+
+
+def unfold(
+    input: Array, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1
+) -> Array:
+    """Each window as a column. Shapes: `([N,] C, H, W) -> ([N,] C * kH * kW, windows)`."""
+    input = as_array(input)
+    axes = spatial_axes(input, 2)
+    places = _patch_places(sizes_of(input, axes), kernel_size, dilation, padding, stride)
+    patches = jnp.take(join_axes(input, axes), places, -1, mode="fill", fill_value=0)
+    return join_axes(patches, (axes[0] - 1, axes[0]))
+
+
+def fold(
+    input: Array,
+    output_size: Size,
+    kernel_size: Size,
+    dilation: Size = 1,
+    padding: Size = 0,
+    stride: Size = 1,
+) -> Array:
+    """Sums columns into an image. Shapes: `([N,] C * kH * kW, windows) -> ([N,] C, H, W)`."""
+    input, sizes = as_array(input), as_sizes("output_size", output_size, 2)
+    places = _patch_places(sizes, kernel_size, dilation, padding, stride)
+    taps, count = places.shape
+    if input.ndim not in (2, 3) or input.shape[-2] % taps or input.shape[-1] != count:
+        raise ShapeError(f"The input must be ([N,] C * {taps}, {count}), but got {input.shape}.")
+    lead = (*input.shape[:-2], input.shape[-2] // taps)
+    image = jnp.zeros((*lead, math.prod(sizes)), input.dtype)
+    image = image.at[..., places].add(input.reshape(*lead, taps, count), mode="drop")
+    return image.reshape(lead + sizes)
+
+
+def _max_unpool(
+    dims: int,
+    input: Array,
+    indices: Array,
+    kernel_size: Size,
+    stride: Size | None,
+    padding: Size,
+    output_size: Sequence[int] | None,
+) -> Array:
+    input, indices = as_floating(as_array(input)), as_array(indices, "indices")
+    axes = spatial_axes(input, dims)
+    if indices.shape != input.shape or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise ShapeError(
+            f"indices must be integers of the input's shape {input.shape}, "
+            f"but got {indices.dtype} of shape {indices.shape}."
+        )
+    kernel, steps, margins, _ = pool_settings(dims, kernel_size, stride, padding)
+    along = zip(sizes_of(input, axes), kernel, steps, margins, strict=True)
+    sizes = usual = tuple((count - 1) * step + k - 2 * margin for count, k, step, margin in along)
+    if output_size is not None:
+        is_shape = np.shape(output_size) == (input.ndim,)
+        sizes = as_sizes("output_size", output_size[-dims:] if is_shape else output_size, dims)
+        if np.any(abs(np.subtract(sizes, usual)) >= steps):
+            raise ShapeError(
+                f"output_size must be less than the stride {steps} from {usual}, but got {sizes}."
+            )
+    lead, total = input.shape[:-dims], math.prod(sizes)
+    rows = (math.prod(lead), math.prod(input.shape[-dims:]))
+    places = indices.reshape(rows)
+    stray = ((places < 0) | (places >= total)).any(-1, keepdims=True)
+    if not is_traced(stray) and stray.any():
+        raise IndexRangeError(
+            f"indices must be from 0 to {total - 1} for an output of size {sizes}, but range from "
+            f"{indices.min()} to {indices.max()}. Pass the size before pooling as output_size."
+        )
+    image = jnp.zeros((rows[0], total), input.dtype)
+    image = image.at[np.arange(rows[0])[:, None], places].set(input.reshape(rows), mode="drop")
+    return jnp.where(stray, jnp.nan, image).reshape(lead + sizes)
+
+
+def max_unpool1d(
+    input: Array,
+    indices: Array,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Array:
+    """Puts the maxima of `max_pool1d` back at their `indices`, with zeros between."""
+    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool2d(
+    input: Array,
+    indices: Array,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Array:
+    """Puts the maxima of `max_pool2d` back at their `indices`, with zeros between."""
+    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool3d(
+    input: Array,
+    indices: Array,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    output_size: Sequence[int] | None = None,
+) -> Array:
+    """Puts the maxima of `max_pool3d` back at their `indices`, with zeros between."""
+    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
