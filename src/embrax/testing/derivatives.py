@@ -156,7 +156,7 @@ def check_frozen_gradients(subject: Subject) -> None:
 
 
 def check_donation(subject: Subject) -> None:
-    donating = quick_jit(subject.pull_back, donate_argnums=0)
+    donating = quick_jit(functools.partial(subject.pull_back), donate_argnums=0)
     variables = jax.device_put(to_host(subject.variables))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")

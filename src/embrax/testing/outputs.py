@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from embrax.core.apply import apply
 from embrax.core.arrays import is_floating
-from embrax.core.node import leaves, set_leaves
+from embrax.core.module import Module
+from embrax.core.node import modules, set_leaves
 from embrax.core.query import params
 from embrax.testing.compare import (
     SINGLE,
@@ -21,7 +23,7 @@ from embrax.testing.compare import (
     to_host,
 )
 from embrax.testing.compile import quick_jit
-from embrax.testing.subject import Subject, accepts
+from embrax.testing.subject import RNG, Subject, accepts
 
 
 def check_forward(subject: Subject) -> None:
@@ -88,18 +90,25 @@ def check_inplace(subject: Subject) -> None:
         assert_close(values, subject.values, f"inplace={inplace} alters an input", 0)
 
 
-def check_mutation(subject: Subject) -> None:
-    def state() -> Any:
-        held = [(leaf.path, id(leaf.value), sorted(vars(leaf.owner))) for leaf in leaves(model)]
-        return held, sorted(vars(model)), repr(model)
+def _attributes(model: Module) -> list[dict[str, int]]:
+    return [{name: id(x) for name, x in vars(node).items()} for _, node in modules(model)]
 
-    # Only NumPy arrays can be written to.
-    model, values = subject.real_model, to_host(subject.values)
-    before = state()
-    result = subject.call(model, values)
+
+def check_mutation(subject: Subject) -> None:
+    def watched(model: Module) -> Any:
+        before = _attributes(model)
+        output = model(*args, **kwargs)  # type: ignore[operator]
+        require(_attributes(model) == before, "the call altered the module.")
+        return output
+
+    expected = subject.eager_result["output"]
+    for name, value in subject.on_device.items():
+        require(not value.is_deleted(), f"the call donated {name}, which its caller still holds.")
+    values = to_host(subject.values)  # Only NumPy arrays can be written to.
+    args, kwargs = subject.call_arguments(values)
+    output, _ = apply(subject.real_model, rng=values[RNG], method=watched)
     assert_close(values, subject.values, "the call altered an input", 0)
-    require(state() == before, "the call altered the module.")
-    assert_close(result, subject.eager_result, "a second call gives another result")
+    assert_close(output, expected, "a second call gives another output")
 
 
 def _strided(value: Any) -> Any:

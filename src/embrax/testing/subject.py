@@ -34,7 +34,8 @@ def accepts(case: Case, name: str) -> bool:
 
 def construct(case: Case, **options: Any) -> Module:
     model: Module = case.make(**options)
-    require(isinstance(model, Module), f"make() must return an ex.Module, but gave {model!r}.")
+    found = type(model).__name__
+    require(isinstance(model, Module), f"make() must return an ex.Module, but gave {found}.")
     return model
 
 
