@@ -1,0 +1,126 @@
+"""Opening weights as people have them: a file of any kind, a folder, or a sharded index."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PureWindowsPath
+
+from embrax.core.errors import RecordError
+from embrax.records.container import MODEL_PREFIX, RUN_KEY, open_tensors
+from embrax.records.foreign import open_torch, open_zip
+from embrax.records.header import unique_keys
+from embrax.records.sniff import sniff
+from embrax.records.source import HostArray, Source
+
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SUFFIXES = ((".index.json",), (".safetensors",), (".npz", ".pt", ".pth", ".bin", ".ckpt"))
+
+
+class _Gathered(Source):
+    """Tensors of other sources, under names of its own."""
+
+    def __init__(
+        self, label: str, places: Mapping[str, tuple[Source, str]], classes: Mapping[str, str]
+    ) -> None:
+        self.label, self._places, self.classes = label, places, classes
+        self.shapes = {name: source.shapes[key] for name, (source, key) in places.items()}
+        self.dtypes = {name: source.dtypes[key] for name, (source, key) in places.items()}
+
+    def blocks(self, name: str) -> Iterator[tuple[slice, HostArray]]:
+        source, key = self._places[name]
+        return source.blocks(key)
+
+    def read(self, name: str) -> HostArray:
+        source, key = self._places[name]
+        return source.read(key)
+
+
+@contextlib.contextmanager
+def open_weights(path: Path) -> Iterator[Source]:
+    file = _find_in(path) if path.is_dir() else path
+    with contextlib.ExitStack() as stack:
+        yield _open_index(file, stack) if sniff(file) == "json" else _open_file(file, stack)
+
+
+def _find_in(folder: Path) -> Path:
+    files = sorted(x for x in folder.iterdir() if not x.is_dir() and not x.name.startswith("."))
+    groups = [[x for x in files if x.name.lower() == name] for name in _USUAL_NAMES]
+    groups += [[x for x in files if x.name.lower().endswith(ends)] for ends in _SUFFIXES]
+    found = next(filter(None, groups), [])
+    if len(found) == 1:
+        return found[0]
+    listed = ", ".join(x.name for x in (found or files)[:8]) or "no files"
+    if found:
+        raise RecordError(
+            f"{folder} holds several files of weights ({listed}) and no index of shards. "
+            "Name the one to load."
+        )
+    raise RecordError(
+        f"{folder} holds no weights such as model.safetensors; it has {listed}. "
+        "Name the file to load."
+    )
+
+
+def _open_file(path: Path, stack: contextlib.ExitStack) -> Source:
+    kind = sniff(path)
+    if kind == "zip":
+        return open_zip(path, stack)
+    if kind == "pickle":
+        return open_torch(path)
+    file = stack.enter_context(open_tensors(path))
+    if RUN_KEY not in file.metadata:
+        return file
+    keys = [key for key in file.shapes if key.startswith(MODEL_PREFIX)]
+    return _Gathered(
+        file.label, {x.removeprefix(MODEL_PREFIX): (file, x) for x in keys}, file.classes
+    )
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    try:
+        content = json.loads(index.read_bytes(), object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{index} is damaged: it is not valid JSON ({error}).") from None
+    shards = content.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(x, str) for x in shards.values()):
+        raise RecordError(
+            f'{index} is JSON, but not an index of shards: it has no "weight_map" of tensor name '
+            f"to file name. It starts with {json.dumps(content)[:80]}. Name the weights instead."
+        )
+    return shards
+
+
+def _open_index(index: Path, stack: contextlib.ExitStack) -> Source:
+    shard_of = _read_index(index)
+    paths = {}
+    for shard in dict.fromkeys(shard_of.values()):
+        # Only the name is judged: the files of a Hugging Face cache are links out of their folder.
+        name = PureWindowsPath(shard)
+        if name.anchor or ".." in name.parts or not name.parts or "\0" in shard:
+            raise RecordError(
+                f"{index} names the shard {shard!r}, which is outside its folder. "
+                "Shards must lie beside their index."
+            )
+        paths[shard] = index.parent.joinpath(*name.parts)
+    if absent := [shard for shard, path in paths.items() if not path.is_file()]:
+        raise RecordError(
+            f"{index} names shards that are missing: {', '.join(map(repr, absent))}. "
+            f"Download them into {index.parent}."
+        )
+    opened = {path: _open_file(path, stack) for path in dict.fromkeys(paths.values())}
+    places = {key: (opened[paths[shard]], key) for key, shard in shard_of.items()}
+    for key, (source, _) in places.items():
+        if key not in source.shapes:
+            raise RecordError(
+                f"{index} says that {key} is in {shard_of[key]}, but it is not. "
+                "Download the index and its shards again."
+            )
+    # A tensor that the index omits still has to fit the model, or be ignored by name.
+    unlisted = {key: (source, key) for source in opened.values() for key in source.shapes}
+    classes = {path: name for source in opened.values() for path, name in source.classes.items()}
+    return _Gathered(str(index), unlisted | places, classes)

@@ -1,0 +1,103 @@
+"""Saying how a record differs from a model, and which options would make it fit."""
+
+import collections
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+
+from embrax.records.record import ancestors
+
+Shapes = Mapping[str, tuple[int, ...]]
+_COMPARISONS = 20_000  # Keeps the search for look-alikes quick when nothing matches.
+
+
+@dataclasses.dataclass
+class Mismatch:
+    """`faults` holds the kind and description of everything but missing and unexpected keys."""
+
+    missing: Shapes
+    unexpected: Shapes
+    faults: list[tuple[str, str]]
+    loaded: list[str]
+
+    def lines(self) -> str:
+        guesses = self._guesses()
+        rows = [("missing", path) for path in self.missing]
+        for key in self.unexpected:
+            hint = (
+                f"  (did you mean {guesses[key][0]}? pass {guesses[key][1]})"
+                if key in guesses
+                else ""
+            )
+            rows.append(("unexpected", key + hint))
+        return "\n".join(f"  {kind:<11} {text}" for kind, text in [*rows, *self.faults])
+
+    def _guesses(self) -> dict[str, tuple[str, str]]:
+        """For unexpected keys, the missing path that each may be, and the option that says so."""
+        guesses: dict[str, tuple[str, str]] = {}
+        votes = collections.Counter(
+            above + "."
+            for key in self.unexpected
+            for above in ancestors(key)
+            if key[len(above) + 1 :] in self.missing
+        )
+        for prefix, _ in votes.most_common(1):
+            if not any(key.startswith(prefix) for key in self.loaded):
+                for key in self.unexpected:
+                    if key.startswith(prefix) and key.removeprefix(prefix) in self.missing:
+                        guesses[key] = key.removeprefix(prefix), f'prefix="{prefix}"'
+        taken = {path for path, _ in guesses.values()}
+        left = {path: shape for path, shape in self.missing.items() if path not in taken}
+        budget = _COMPARISONS
+        for key, shape in self.unexpected.items():
+            if key in guesses or budget < 0:
+                continue
+            budget -= len(left)
+            path = _nearest(key, shape, left)
+            if path is None:
+                continue
+            regex, replacement = next(
+                rule for rule in _rules(key, path) if self._is_safe(*rule, key, path)
+            )
+            for other in self.unexpected:
+                new = re.sub(regex, replacement, other)
+                if other not in guesses and left.pop(new, None) is not None:
+                    guesses[other] = new, f'rename={{r"{regex}": "{replacement}"}}'
+        return guesses
+
+    def _is_safe(self, regex: str, replacement: str, key: str, path: str) -> bool:
+        """Whether the rule gives `path`, and leaves alone the keys that fit already."""
+        search = re.compile(regex).search
+        return re.sub(regex, replacement, key) == path and not any(map(search, self.loaded))
+
+
+def _nearest(key: str, shape: tuple[int, ...], paths: Shapes) -> str | None:
+    def likeness(path: str) -> tuple[bool, bool, float]:
+        same_end = path.rpartition(".")[2] == key.rpartition(".")[2]
+        return paths[path] == shape, same_end, difflib.SequenceMatcher(None, key, path).ratio()
+
+    alike = [
+        x for x in paths if "\\" not in x and sorted(map(str, paths[x])) == sorted(map(str, shape))
+    ]
+    best = max(alike, key=likeness, default=None)
+    return best if best is not None and (likeness(best)[1] or likeness(best)[2] > 0.5) else None
+
+
+def _rules(key: str, path: str) -> Iterator[tuple[str, str]]:
+    """Rules that may turn `key` into `path`, from the widest to one for that key alone."""
+    old, new = key.split("."), path.split(".")
+    tail = head = 0
+    while tail < min(len(old), len(new)) and old[-1 - tail] == new[-1 - tail]:
+        tail += 1
+    while head + tail < min(len(old), len(new)) - 1 and old[head] == new[head]:
+        head += 1
+
+    def part(parts: list[str], start: int) -> str:
+        inner = "".join(f"{x}." for x in parts[start : len(parts) - tail])
+        return ("." if start else "") + (inner if tail else inner[:-1])
+
+    for start in (head, 0):
+        regex = ("" if start else "^") + re.escape(part(old, start)) + ("" if tail else "$")
+        yield regex, part(new, start)
+    yield f"^{re.escape(key)}$", path

@@ -1,0 +1,131 @@
+"""Deciding, from names and shapes alone, which tensor of a source fills which leaf."""
+
+from typing import Any, Generic, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from embrax.core.errors import RecordError
+from embrax.core.infer import size_from_shapes
+from embrax.core.node import Leaf, N
+from embrax.core.paths import select
+from embrax.records.keys import (
+    Patterns,
+    Rules,
+    apply_rules,
+    as_patterns,
+    as_prefix,
+    collisions,
+    move_classes,
+    select_matrices,
+)
+from embrax.records.mismatch import Mismatch
+from embrax.records.record import class_names, saved_leaves
+from embrax.records.source import Source
+
+
+class Options(NamedTuple):
+    strict: bool
+    prefix: str | None
+    rename: Rules
+    ignore: Patterns
+    transpose: Patterns
+    check_types: bool
+
+
+class Read(NamedTuple):
+    key: str
+    transposed: bool
+
+
+class Plan(NamedTuple, Generic[N]):
+    """A tied leaf may have several reads, and an absent batch counter has none."""
+
+    model: N
+    fills: list[tuple[Leaf, list[Read]]]
+    warning: str | None
+
+
+def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
+    """Raises one error that lists everything that does not fit."""
+    prefix = as_prefix(options.prefix)
+    names, idle = apply_rules({x: x.removeprefix(prefix) for x in source.shapes}, options.rename)
+    faults = [("rename", f'r"{rule}" matches no key') for rule in idle]
+    if prefix and not any(key.startswith(prefix) for key in source.shapes):
+        faults.append(("prefix", f"no key starts with {prefix!r}"))
+    known = dict.fromkeys([*saved_leaves(model), *names.values()])
+    patterns = as_patterns("ignore", options.ignore)
+    ignored = set(select(known, patterns, f"key of the model or of {source.label}"))
+    names = {key: name for key, name in names.items() if name not in ignored}
+    for name, keys in collisions(names).items():
+        faults.append(("clash", f"{' and '.join(keys)} would both be {name}"))
+
+    stored = {name: source.shapes[key] for key, name in names.items()}
+    flipped = select_matrices(stored, options.transpose)
+    shapes = {name: shape[::-1] if name in flipped else shape for name, shape in stored.items()}
+    reads = {name: Read(key, name in flipped) for key, name in names.items()}
+    model = size_from_shapes(model, shapes)
+    targets = saved_leaves(model)
+
+    fills: dict[str, tuple[Leaf, list[Read]]] = {}
+    for name, leaf in targets.items():
+        if name in reads:
+            fills.setdefault(leaf.path, (leaf, []))[1].append(reads[name])
+            faults += _shape_faults(name, leaf, shapes[name], name in flipped)
+            faults += _dtype_faults(name, leaf, source.dtypes[reads[name].key])
+    filled_owners = {path.rpartition(".")[0] for path in fills}
+    for name, leaf in targets.items():
+        if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
+            fills.setdefault(name, (leaf, []))
+    if options.check_types:
+        theirs = move_classes(source.classes, names)
+        faults += [
+            (
+                "class",
+                f"{path} is a {mine} in the model, a {theirs[path]} in the record"
+                "  (if that is meant, pass check_types=False)",
+            )
+            for path, mine in class_names(model).items()
+            if path and theirs.get(path, mine) != mine
+        ]
+
+    mismatch = Mismatch(
+        missing={
+            leaf.path: leaf.value.shape
+            for leaf in targets.values()
+            if leaf.path not in fills and leaf.path not in ignored
+        },
+        unexpected={name: shape for name, shape in shapes.items() if name not in targets},
+        faults=faults,
+        loaded=[name for name in shapes if name in targets],
+    )
+    partial, owner = bool(mismatch.missing or mismatch.unexpected), type(model).__name__
+    if faults or (partial and options.strict):
+        advice = "\nTo leave tensors out, name them in ignore=[...]."
+        raise RecordError(f"{source.label} does not fit {owner}:\n{mismatch.lines()}{advice}")
+    warning = f"{source.label} was loaded into {owner} only in part:\n" if partial else None
+    return Plan(model, list(fills.values()), warning and warning + mismatch.lines())
+
+
+def _shape_faults(
+    name: str, leaf: Leaf, shape: tuple[int, ...], transposed: bool
+) -> list[tuple[str, str]]:
+    wanted = tuple(leaf.value.shape)
+    if shape == wanted:
+        return []
+    text = f"{name} is {wanted} in the model, {shape} in the record"
+    text += " once transposed" if transposed else ""
+    if len(shape) == 2 and shape[::-1] == wanted:
+        text += "  (take it out of transpose)" if transposed else f'  (pass transpose=["{name}"])'
+    return [("shape", text)]
+
+
+def _dtype_faults(name: str, leaf: Leaf, stored: np.dtype[Any]) -> list[tuple[str, str]]:
+    wanted = leaf.value.dtype
+    text = f"{name} is {wanted} in the model, {stored} in the record"
+    if stored.kind == "c" and wanted.kind != "c":
+        return [("dtype", text)]
+    inexact = jnp.issubdtype(stored, jnp.inexact)
+    if stored != wanted and (stored.itemsize == 1 if inexact else leaf.kind == "param"):
+        return [("dtype", text + "  (quantised weights need their scales: convert them first)")]
+    return []

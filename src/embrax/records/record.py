@@ -1,0 +1,88 @@
+"""Records: a model's parameters and buffers under PyTorch's keys."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from embrax.core.infer import plain_class
+from embrax.core.node import TIED, Leaf, Node, leaves, members, modules, ties
+from embrax.core.paths import join
+from embrax.core.processes import to_host
+from embrax.core.query import require_initialized
+from embrax.core.read import read_leaf
+from embrax.core.tracing import is_traced
+
+
+class Record(Mapping[str, Any]):
+    """A read-only mapping of path to array. `classes` names the module class at each path."""
+
+    def __init__(self, arrays: Mapping[str, Any], classes: Mapping[str, str] | None = None) -> None:
+        self._arrays = dict(arrays)
+        self.classes: Mapping[str, str] = dict(classes or {})
+
+    def __getitem__(self, path: str) -> Any:
+        return self._arrays[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{path}: {np.shape(array)}" for path, array in self.items())
+        return f"Record({shapes})"
+
+
+jax.tree_util.register_pytree_with_keys(
+    Record,
+    lambda record: (
+        [(jax.tree_util.DictKey(path), array) for path, array in record.items()],
+        (tuple(record), tuple(record.classes.items())),
+    ),
+    lambda keys, arrays: Record(dict(zip(keys[0], arrays, strict=True)), dict(keys[1])),
+)
+
+
+def saved_leaves(model: Node) -> dict[str, Leaf]:
+    """The leaf behind each key, in the order of PyTorch's `state_dict`. Tied keys share one."""
+    held, links = {leaf.path: leaf for leaf in leaves(model)}, ties(model)
+    found = {}
+    for base, node in modules(model):
+        own = [(join(base, name), value, role.kind) for name, value, role in members(node)]
+        for wanted in ("param", "buffer"):
+            for path, value, kind in own:
+                if kind == wanted and (path in held or value is TIED):
+                    found[path] = held[links.get(path, path)]
+    return found
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The paths above `path`, nearest first, without the root."""
+    while path := path.rpartition(".")[0]:
+        yield path
+
+
+def class_names(model: Node) -> dict[str, str]:
+    """The class of each module that has a parameter or buffer somewhere inside it."""
+    owners = {"", *(above for path in saved_leaves(model) for above in ancestors(path))}
+    return {path: plain_class(node).__name__ for path, node in modules(model) if path in owners}
+
+
+def to_record(model: Node) -> Record:
+    """The model's parameters and buffers. A tied parameter appears under each of its paths.
+
+    >>> from embrax import nn
+    >>> to_record(nn.Linear(3, 2).init(jax.random.key(0)))
+    Record(weight: (2, 3), bias: (2,))
+    """
+    require_initialized("ex.to_record", model)
+    arrays = {}
+    for path, leaf in saved_leaves(model).items():
+        value = read_leaf(leaf)
+        if leaf.saved_as is not None and not is_traced(value):
+            value = to_host(value).astype(leaf.saved_as)
+        arrays[path] = value
+    return Record(arrays, class_names(model))
