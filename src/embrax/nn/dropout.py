@@ -24,7 +24,7 @@ class _Dropout(Module):
         return next_key(self) if self.training and self.p else None
 
 
-class Dropout(_Dropout):
+class Dropout(_Dropout, init=False):
     """In training, zeroes each element with probability `p`, and divides the rest by `1 - p`.
 
     Shapes: any, kept.
@@ -55,19 +55,19 @@ class _ChannelDropout(_Dropout):
         return drop_channels(input, self._dims, self.p, self.training, key, self.channels_last)
 
 
-class Dropout1d(_ChannelDropout):
+class Dropout1d(_ChannelDropout, init=False):
     """`Dropout` of whole channels. Shapes: `(N, C, L)` or `(C, L)`, kept."""
 
     _dims = 1
 
 
-class Dropout2d(_ChannelDropout):
+class Dropout2d(_ChannelDropout, init=False):
     """`Dropout` of whole channels. Shapes: `(N, C, H, W)`, kept."""
 
     _dims = 2
 
 
-class Dropout3d(_ChannelDropout):
+class Dropout3d(_ChannelDropout, init=False):
     """`Dropout` of whole channels. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _dims = 3

@@ -100,7 +100,7 @@ class _RunningNorm(Module):
             write_buffer(self, name, (1 - rate) * widen(as_array(old)) + rate * new, synced=True)
 
 
-class _BatchNorm(_RunningNorm):
+class _BatchNorm(_RunningNorm, init=False):
     _per_instance = False
 
     def _count_batch(self, dtype: DTypeLike) -> Array | float:
@@ -117,7 +117,7 @@ class _BatchNorm(_RunningNorm):
         return 1 / (count.astype(dtype) + 1)
 
 
-class BatchNorm1d(_BatchNorm):
+class BatchNorm1d(_BatchNorm, init=False):
     """Normalises each channel over the batch, then scales and shifts it.
 
     Training uses the statistics of the whole batch, on all replicas, and moves the running ones
@@ -136,13 +136,13 @@ class BatchNorm1d(_BatchNorm):
     _ranks = (2, 3)
 
 
-class BatchNorm2d(_BatchNorm):
+class BatchNorm2d(_BatchNorm, init=False):
     """`BatchNorm1d` for images. Shapes: `(N, C, H, W)`, kept."""
 
     _ranks = (4,)
 
 
-class BatchNorm3d(_BatchNorm):
+class BatchNorm3d(_BatchNorm, init=False):
     """`BatchNorm1d` for volumes. Shapes: `(N, C, D, H, W)`, kept."""
 
     _ranks = (5,)
@@ -175,7 +175,7 @@ class _InstanceNorm(_RunningNorm):
         super()._track(running, Statistics(*replica_mean(jnp.stack(seen).mean(1))), rate)
 
 
-class InstanceNorm1d(_InstanceNorm):
+class InstanceNorm1d(_InstanceNorm, init=False):
     """Normalises each channel of each sample.
 
     With `track_running_stats`, training keeps the samples' average statistics, and evaluation
@@ -187,13 +187,13 @@ class InstanceNorm1d(_InstanceNorm):
     _ranks = (2, 3)
 
 
-class InstanceNorm2d(_InstanceNorm):
+class InstanceNorm2d(_InstanceNorm, init=False):
     """`InstanceNorm1d` for images. Shapes: `(N, C, H, W)` or `(C, H, W)`, kept."""
 
     _ranks = (3, 4)
 
 
-class InstanceNorm3d(_InstanceNorm):
+class InstanceNorm3d(_InstanceNorm, init=False):
     """`InstanceNorm1d` for volumes. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _ranks = (4, 5)
