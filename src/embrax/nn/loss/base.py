@@ -1,0 +1,64 @@
+"""What the loss classes have in common."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from embrax.core.arrays import Placement, as_array, as_placement, available_dtype, is_floating
+from embrax.core.errors import ShapeError
+from embrax.core.fields import buffer
+from embrax.core.module import Module
+from embrax.nn.functional.losses.reduction import choose_reduction
+
+
+class Criterion(Module):
+    """A loss with a `reduction`: `"none"`, `"mean"`, `"sum"` or `"weighted"`."""
+
+    reduction: str
+
+    def __init__(
+        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        self.reduction = choose_reduction(reduction, size_average, reduce)
+
+
+class WeightedCriterion(Criterion):
+    """A loss with a `weight` that is saved but not trained."""
+
+    weight: Array | None = buffer()
+
+    def __init__(
+        self,
+        weight: Array | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        *,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(size_average, reduce, reduction)
+        self.weight = as_weight("weight", weight, device, dtype)
+
+
+def as_weight(name: str, value: Any, device: Placement, dtype: DTypeLike | None) -> Array | None:
+    """A floating buffer, since `jax.grad` refuses a model that holds an integer one."""
+    placement = as_placement(device)
+    wanted = None if dtype is None else available_dtype(dtype)
+    if value is None:
+        return None
+    array = as_array(value, name)
+    if wanted is not None or not is_floating(array):
+        array = array.astype(jnp.float32 if wanted is None else wanted)
+    return array if placement is None else jax.device_put(array, placement)
+
+
+def require_class_weights(weight: Array | None, classes: int | None = None) -> None:
+    if weight is not None and (weight.ndim != 1 or classes not in (None, weight.size)):
+        raise ShapeError(
+            f"weight must have one entry for each class, shape ({classes or 'C'},), "
+            f"but got {weight.shape}."
+        )
