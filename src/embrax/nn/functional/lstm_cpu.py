@@ -1,0 +1,82 @@
+"""The LSTM loop in the form that is fastest on the CPU.
+
+A step is one product `W @ [x; h]` with the batch last, so that each gate is a contiguous block.
+The derivative's loop holds the weights constant and reads the saved gates. What the weights and
+inputs add to the gates comes from products outside it. JAX transposes that to a backward loop with
+one product a step, and one product for the whole weight gradient.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def tuned_lstm(
+    reverse: bool,
+    weight: Array,
+    bias: Array,
+    input: Array,
+    state: tuple[Array, ...],
+    valid: Array | None,
+) -> tuple[Array, tuple[Array, ...]]:
+    """`plain_sweep` for an LSTM, with `weight = [weight_ih, weight_hh]` and the biases summed."""
+    return _forward(reverse, weight, bias, input, state, valid)[0]
+
+
+def _hold(live: Array | None, new: tuple[Array, Array], old: tuple[Array, Array]) -> Any:
+    return new if live is None else jax.tree.map(functools.partial(jnp.where, live), new, old)
+
+
+def _flip(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(-1, -2), tree)
+
+
+def _forward(
+    reverse: bool, weight: Array, bias: Array, input: Array, state: Any, valid: Array | None
+) -> tuple[tuple[Array, tuple[Array, ...]], Any]:
+    def advance(old: Any, row: Any) -> Any:
+        (h, before), (x, live) = old, row
+        i, f, g, o = jnp.split(weight @ jnp.concatenate([x, h]) + bias[:, None], 4)
+        i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+        c = f * before + i * g
+        new = _hold(live, (o * jnp.tanh(c), c), old)
+        return new, (new[0], (i, f, g, o, before))
+
+    rows = _flip(input), valid
+    state, (output, gates) = jax.lax.scan(advance, _flip(state), rows, reverse=reverse)
+    return _flip((output, state)), gates
+
+
+@tuned_lstm.defjvp
+def _tuned_lstm_jvp(reverse: bool, primals: Any, tangents: Any) -> Any:
+    weight, _, input, (first, _), valid = primals
+    d_weight, d_bias, d_input, d_state, _ = tangents
+    (output, state), gates = _forward(reverse, *primals)
+    steps, batch, features = input.shape
+    ends = [output, first[None]] if reverse else [first[None], output]
+    previous = jnp.concatenate(ends)[1:] if reverse else jnp.concatenate(ends)[:-1]
+    rows = jnp.concatenate([input, previous], -1).reshape(steps * batch, weight.shape[1])
+    d_rows = d_input.reshape(steps * batch, features)
+    driven = d_weight @ rows.T + weight[:, :features] @ d_rows.T + d_bias[:, None]
+    driven = driven.reshape(len(weight), steps, batch).swapaxes(0, 1)
+    recurrent = weight[:, features:]
+
+    # Without the checkpoint, JAX would store every factor below in a loop of its own.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def advance(old: Any, row: Any) -> Any:
+        (dh, dc), (dz, (i, f, g, o, before), live) = old, row
+        di, df, dg, do = jnp.split(dz + recurrent @ dh, 4)
+        squashed = jnp.tanh(f * before + i * g)
+        dc = f * dc + g * i * (1 - i) * di + before * f * (1 - f) * df + i * (1 - g * g) * dg
+        dh = squashed * o * (1 - o) * do + o * (1 - squashed * squashed) * dc
+        new = _hold(live, (dh, dc), old)
+        return new, new[0]
+
+    d_state, d_output = jax.lax.scan(
+        advance, _flip(d_state), (driven, gates, valid), reverse=reverse
+    )
+    return (output, state), _flip((d_output, d_state))
