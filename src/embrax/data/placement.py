@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.data.checks import require_fits
 
 
 def as_sharding(device: Any) -> Sharding:
@@ -58,10 +59,12 @@ def place(batch: Any, sharding: Sharding) -> Any:
     def put(path: Any, leaf: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if isinstance(leaf, np.ndarray):
+            name = f"batch{jax.tree_util.keystr(path)}"
+            require_fits(name, leaf)
             if leaf.dtype.kind in "OSUMm" or leaf.dtype.names:
                 raise ShapeError(
-                    f"batch{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, which no device "
-                    "holds. Make it numeric, leave it out, or drop device=."
+                    f"{name} has dtype {leaf.dtype}, which no device holds. "
+                    "Make it numeric, leave it out, or drop device=."
                 )
             if not leaf.dtype.isnative:
                 leaf = leaf.astype(leaf.dtype.newbyteorder("="))

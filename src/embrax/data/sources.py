@@ -154,7 +154,7 @@ class Dataset:
     def _contents(self) -> dict[str, str]:
         layout, arrays = "", []
         for index in _spread(self.size):
-            with contextlib.suppress(ValueError):  # Ragged, and left to a collate_fn.
+            with contextlib.suppress(TypeError, ValueError):  # Only a collate_fn can read it.
                 leaves, structure = flatten_sample(self._data[index])
                 arrays += (found := [to_numpy(leaf) for leaf in leaves])
                 layout = layout or _layout(leaf_names("sample", structure), found)
