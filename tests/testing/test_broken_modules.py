@@ -187,9 +187,14 @@ FAULTS = [
     ("dtypes", calling(lambda m, x: x.astype(np.float32)), "float32 for float64"),
     ("dtypes", calling(lambda m, x: jnp.log(1 + 1e-7 * x) * 1e7), "float32 differs"),
     ("gradients", calling(lambda m, x: with_slope(lambda x: 1.001 * jnp.cos(x))(x)), "inputs[0]"),
-    ("gradients", calling(lambda m, x: x * jax.lax.stop_gradient(m.weight)), "to weight"),
+    ("gradients", calling(lambda m, x: x * jax.lax.stop_gradient(m.weight)), "for weight"),
     ("gradients", calling(lambda m, x: jnp.where(x > 0, jnp.sqrt(x), 0)), "not finite"),
     ("gradients", calling(lambda m, x: x if m.training else jax.lax.stop_gradient(x)), "eval mode"),
+    (
+        "gradients",
+        calling(lambda m, x: with_slope(jnp.ones_like)(jax.nn.relu(x - X) + 1)),
+        "inputs[0]",
+    ),
     ("frozen_gradients", calling(lambda m, x: x * leaves(m)[0].value), "though frozen"),
     ("forward_mode", calling(lambda m, x: reverse_only(x)), "custom_vjp"),
     ("forward_mode", calling(lambda m, x: with_slope(jnp.sin)(x)), "finite differences"),
@@ -220,6 +225,11 @@ def test_every_check_is_shown_to_fail():
 def test_the_unbroken_module_passes():
     report = check_module(Scale, X, reference=lambda m, x: np.sin(x * m.weight), modes_differ=False)
     assert set(report.skipped) <= {"inplace", "channels_last", "accelerator"}
+
+
+def test_gradient_that_is_wrong_only_at_the_given_smooth_point_is_caught():
+    make = calling(lambda m, x: jnp.where(x == 0, 0, jnp.sin(x)))
+    assert "finite differences" in fails("gradients", make, np.zeros(3))
 
 
 def test_reference_sees_a_weight_that_starts_at_one():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import chex
+import chex  # type: ignore[import-untyped, unused-ignore]
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +27,13 @@ def is_key(value: Any) -> bool:
 
 def to_host(tree: Any) -> Any:
     """A NumPy copy of every leaf."""
-    return jax.tree.map(lambda x: np.array(jax.random.key_data(x) if is_key(x) else x), tree)
+
+    def copy(x: Any) -> Any:
+        x = jax.random.key_data(x) if is_key(x) else x
+        # JAX cannot assemble an empty output of pmap from its shards.
+        return np.array(x) if np.size(x) else np.zeros(x.shape, x.dtype)
+
+    return jax.tree.map(copy, tree)
 
 
 def by_name(tree: Any, root: str = "") -> dict[str, Any]:

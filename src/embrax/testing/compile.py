@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-_QUICK_ON_CPU = {
+_QUICK_ON_CPU: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 1,

@@ -116,7 +116,10 @@ def _strided(value: Any) -> Any:
 
 
 def check_strides(subject: Subject) -> None:
-    layouts = {"strided": _strided, "column-major": functools.partial(np.array, order="F")}
+    layouts: dict[str, Any] = {
+        "strided": _strided,
+        "column-major": functools.partial(np.array, order="F"),
+    }
     for label, lay_out in layouts.items():
         values = {**subject.values, **{n: lay_out(subject.values[n]) for n in subject.arguments}}
         variables = {name: values[name] for name in subject.variables}

@@ -27,7 +27,7 @@ class _Check(NamedTuple):
 
 _CHECKS = {
     "forward": _Check(outputs.check_forward, "always", is_essential=True),
-    "mutation": _Check(outputs.check_mutation, "new"),
+    "mutation": _Check(outputs.check_mutation, "always"),
     "reference": _Check(outputs.check_reference, "always"),
     "train_eval": _Check(outputs.check_train_eval, "never"),
     "inplace": _Check(outputs.check_inplace, "new"),

@@ -81,7 +81,7 @@ class Subject:
         model, rng = initialize(case, construct(case)).train(), np.random.default_rng(0)
         values = {x.path: _perturbed(x, rng) for x in leaves(model) if not is_key(x.value)}
         for name, value in _arguments(case).items():
-            if is_array(value) and not is_key(value):
+            if (is_array(value) or isinstance(value, np.floating)) and not is_key(value):
                 values[name] = np.array(value, order="C")
         values[RNG] = np.asarray(jax.random.key_data(jax.random.key(1)))
         subject = cls(case, model, values, jax.dtypes.canonicalize_dtype(float) == np.float64)
@@ -169,9 +169,12 @@ class Subject:
 
     @functools.cached_property
     def cotangent(self) -> list[Any]:
+        """Random weights for the floating outputs. An infinite output gets none."""
         rng = np.random.default_rng(1)
-        output = jax.tree.leaves(self.forward.eval_shape(self.values)["output"])
-        return [rng.standard_normal(x.shape).astype(x.dtype) for x in output if is_floating(x)]
+        output = filter(is_floating, jax.tree.leaves(self.result["output"]))
+        return [
+            np.where(np.isinf(x), 0, rng.standard_normal(x.shape)).astype(x.dtype) for x in output
+        ]
 
     @functools.cached_property
     def gradients(self) -> Arrays:
