@@ -78,85 +78,85 @@ class _ZeroPad(_ConstantPad):
         super().__init__(padding, 0.0)
 
 
-class ConstantPad1d(_ConstantPad):
+class ConstantPad1d(_ConstantPad, init=False):
     """Pads the last axis with `value`."""
 
     _dims = 1
 
 
-class ConstantPad2d(_ConstantPad):
+class ConstantPad2d(_ConstantPad, init=False):
     """Pads the last two axes with `value`."""
 
     _dims = 2
 
 
-class ConstantPad3d(_ConstantPad):
+class ConstantPad3d(_ConstantPad, init=False):
     """Pads the last three axes with `value`."""
 
     _dims = 3
 
 
-class ZeroPad1d(_ZeroPad, ConstantPad1d):
+class ZeroPad1d(_ZeroPad, ConstantPad1d, init=False):
     """Pads the last axis with zeros."""
 
 
-class ZeroPad2d(_ZeroPad, ConstantPad2d):
+class ZeroPad2d(_ZeroPad, ConstantPad2d, init=False):
     """Pads the last two axes with zeros."""
 
 
-class ZeroPad3d(_ZeroPad, ConstantPad3d):
+class ZeroPad3d(_ZeroPad, ConstantPad3d, init=False):
     """Pads the last three axes with zeros."""
 
 
-class ReflectionPad1d(_Pad):
+class ReflectionPad1d(_Pad, init=False):
     """Pads the last axis with a mirror image that leaves out the edge."""
 
     _dims, _mode = 1, "reflect"
 
 
-class ReflectionPad2d(_Pad):
+class ReflectionPad2d(_Pad, init=False):
     """Pads the last two axes with a mirror image that leaves out the edge."""
 
     _dims, _mode = 2, "reflect"
 
 
-class ReflectionPad3d(_Pad):
+class ReflectionPad3d(_Pad, init=False):
     """Pads the last three axes with a mirror image that leaves out the edge."""
 
     _dims, _mode = 3, "reflect"
 
 
-class ReplicationPad1d(_Pad):
+class ReplicationPad1d(_Pad, init=False):
     """Pads the last axis by repeating the edge."""
 
     _dims, _mode = 1, "replicate"
 
 
-class ReplicationPad2d(_Pad):
+class ReplicationPad2d(_Pad, init=False):
     """Pads the last two axes by repeating the edge."""
 
     _dims, _mode = 2, "replicate"
 
 
-class ReplicationPad3d(_Pad):
+class ReplicationPad3d(_Pad, init=False):
     """Pads the last three axes by repeating the edge."""
 
     _dims, _mode = 3, "replicate"
 
 
-class CircularPad1d(_Pad):
+class CircularPad1d(_Pad, init=False):
     """Pads the last axis with values from the other end."""
 
     _dims, _mode = 1, "circular"
 
 
-class CircularPad2d(_Pad):
+class CircularPad2d(_Pad, init=False):
     """Pads the last two axes with values from the other end."""
 
     _dims, _mode = 2, "circular"
 
 
-class CircularPad3d(_Pad):
+class CircularPad3d(_Pad, init=False):
     """Pads the last three axes with values from the other end."""
 
     _dims, _mode = 3, "circular"

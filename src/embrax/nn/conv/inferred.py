@@ -86,11 +86,11 @@ class _LazyConvTranspose(_Lazy, _ConvTranspose):
         )
 
 
-class LazyConv1d(_LazyConv, Conv1d):
+class LazyConv1d(_LazyConv, Conv1d, init=False):
     """Becomes a `Conv1d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConv2d(_LazyConv, Conv2d):
+class LazyConv2d(_LazyConv, Conv2d, init=False):
     """Becomes a `Conv2d` once `init` or `load` has found its `in_channels`.
 
     >>> import jax
@@ -99,17 +99,17 @@ class LazyConv2d(_LazyConv, Conv2d):
     """
 
 
-class LazyConv3d(_LazyConv, Conv3d):
+class LazyConv3d(_LazyConv, Conv3d, init=False):
     """Becomes a `Conv3d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose1d(_LazyConvTranspose, ConvTranspose1d):
+class LazyConvTranspose1d(_LazyConvTranspose, ConvTranspose1d, init=False):
     """Becomes a `ConvTranspose1d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose2d(_LazyConvTranspose, ConvTranspose2d):
+class LazyConvTranspose2d(_LazyConvTranspose, ConvTranspose2d, init=False):
     """Becomes a `ConvTranspose2d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose3d(_LazyConvTranspose, ConvTranspose3d):
+class LazyConvTranspose3d(_LazyConvTranspose, ConvTranspose3d, init=False):
     """Becomes a `ConvTranspose3d` once `init` or `load` has found its `in_channels`."""

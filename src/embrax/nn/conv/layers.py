@@ -164,7 +164,7 @@ class _ConvTranspose(_ConvBase):
         )
 
 
-class Conv1d(_Conv):
+class Conv1d(_Conv, init=False):
     """A convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -173,7 +173,7 @@ class Conv1d(_Conv):
     _dims = 1
 
 
-class Conv2d(_Conv):
+class Conv2d(_Conv, init=False):
     """A convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -187,7 +187,7 @@ class Conv2d(_Conv):
     _dims = 2
 
 
-class Conv3d(_Conv):
+class Conv3d(_Conv, init=False):
     """A convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.
@@ -196,7 +196,7 @@ class Conv3d(_Conv):
     _dims = 3
 
 
-class ConvTranspose1d(_ConvTranspose):
+class ConvTranspose1d(_ConvTranspose, init=False):
     """A transposed convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -205,7 +205,7 @@ class ConvTranspose1d(_ConvTranspose):
     _dims = 1
 
 
-class ConvTranspose2d(_ConvTranspose):
+class ConvTranspose2d(_ConvTranspose, init=False):
     """A transposed convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -219,7 +219,7 @@ class ConvTranspose2d(_ConvTranspose):
     _dims = 2
 
 
-class ConvTranspose3d(_ConvTranspose):
+class ConvTranspose3d(_ConvTranspose, init=False):
     """A transposed convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.

@@ -49,14 +49,9 @@ def plain_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     places = places.reshape(spread(sizes, window.axes, input.ndim, 1))
     pairs = (lax.stop_gradient(input), jnp.zeros_like(input, jnp.uint32) + places)
     _, found = window.reduce(pairs, (floor, _NOWHERE), _winner, input.ndim)
-    values = jnp.take_along_axis(
-        join_axes(input, window.axes),
-        join_axes(found, window.axes),
-        window.axes[0],
-        mode="fill",
-        fill_value=floor.item(),
-    )
-    return values.reshape(found.shape), found.astype(jnp.int32)
+    flat, at = join_axes(input, window.axes), join_axes(found, window.axes)
+    values = jnp.take_along_axis(flat, at, window.axes[0], mode="clip").reshape(found.shape)
+    return jnp.where(found == _NOWHERE, floor, values), found.astype(jnp.int32)
 
 
 def listed_maxima(input: Array, members: list[Array]) -> tuple[Array, Array]:

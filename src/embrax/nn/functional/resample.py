@@ -120,6 +120,10 @@ def interpolate(
         factors = factors if recompute_scale_factor else scales
     if mode == "area":
         return adaptive_avg_pool(dims, input, counts, channels_last)
+    if mode == "nearest" and dims == 2:
+        # PyTorch's kernel for images forgets the factor where an axis keeps or doubles its size.
+        along = zip(sizes, counts, factors, strict=True)
+        factors = [None if count in (n, 2 * n) else factor for n, count, factor in along]
     stretches = tuple(map(tables.Stretch, sizes, counts, factors))
     if mode in _ANY_RANK:
         output: Array = _copy(input, axes, stretches, mode == "nearest-exact")

@@ -32,7 +32,7 @@ class _Adaptive(Module):
         self.channels_last = bool(channels_last)
 
 
-class _AdaptiveAvgPool(_Adaptive):
+class _AdaptiveAvgPool(_Adaptive, init=False):
     def __call__(self, input: Array) -> Array:
         return pools.adaptive_avg_pool(self._dims, input, self.output_size, self.channels_last)
 
@@ -109,7 +109,7 @@ class _FractionalMaxPool(Module):
         )
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, init=False):
     """The means of `output_size` windows. `([N,] C, L) -> ([N,] C, L')`.
 
     >>> import jax.numpy as jnp
@@ -120,43 +120,43 @@ class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     _dims = 1
 
 
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, init=False):
     """The means of `output_size` windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, init=False):
     """The means of `output_size` windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, init=False):
     """The maxima of `output_size` windows. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
 
 
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, init=False):
     """The maxima of `output_size` windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, init=False):
     """The maxima of `output_size` windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class FractionalMaxPool2d(_FractionalMaxPool):
+class FractionalMaxPool2d(_FractionalMaxPool, init=False):
     """The maxima of randomly spaced windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class FractionalMaxPool3d(_FractionalMaxPool):
+class FractionalMaxPool3d(_FractionalMaxPool, init=False):
     """The maxima of randomly spaced windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3

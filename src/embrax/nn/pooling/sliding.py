@@ -108,7 +108,7 @@ class _LPPool(_Sliding):
         return pools.lp_pool(self._dims, input, self.norm_type, *window, self.channels_last)
 
 
-class MaxPool1d(_MaxPool):
+class MaxPool1d(_MaxPool, init=False):
     """Each window's maximum. `([N,] C, L) -> ([N,] C, L')`.
 
     >>> import jax.numpy as jnp
@@ -119,49 +119,49 @@ class MaxPool1d(_MaxPool):
     _dims = 1
 
 
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPool, init=False):
     """Each window's maximum. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class MaxPool3d(_MaxPool):
+class MaxPool3d(_MaxPool, init=False):
     """Each window's maximum. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class AvgPool1d(_AvgPool):
+class AvgPool1d(_AvgPool, init=False):
     """Each window's mean. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
 
 
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPool, init=False):
     """Each window's mean. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AvgPool3d(_AvgPool):
+class AvgPool3d(_AvgPool, init=False):
     """Each window's mean. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class LPPool1d(_LPPool):
+class LPPool1d(_LPPool, init=False):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
 
 
-class LPPool2d(_LPPool):
+class LPPool2d(_LPPool, init=False):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class LPPool3d(_LPPool):
+class LPPool3d(_LPPool, init=False):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
