@@ -137,4 +137,4 @@ def one_hot(tensor: Array, num_classes: int = -1) -> Array:
         num_classes = max(int(np.asarray(tensor).max()), 0) + 1
     indices = _indices(tensor, require_positive("num_classes", num_classes), "tensor")
     rows = jax.nn.one_hot(indices, num_classes, dtype=jax.dtypes.canonicalize_dtype(np.int64))
-    return jnp.where((indices == num_classes)[..., None], jnp.iinfo(rows.dtype).min, rows)
+    return jnp.where((indices == num_classes)[..., None], np.iinfo(rows.dtype).min, rows)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from embrax.core.arrays import as_array, widen
@@ -170,7 +171,7 @@ def rms_norm(
     """
     input = as_floating(input)
     x, axes = widen(input), _last_axes(input, normalized_shape)
-    eps = float(jnp.finfo(x.dtype).eps) if eps is None else require_number("eps", eps, 0)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else require_number("eps", eps, 0)
     count = max(math.prod(x.shape[axes[0] :]), 1)
     output = x * jax.lax.rsqrt((x**2).sum(axes, keepdims=True) / count + eps)
     if weight is not None:
