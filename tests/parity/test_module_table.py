@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from functools import partial
 
 import jax
 import numpy as np
@@ -101,3 +102,27 @@ def test_initial_values_have_the_same_distribution(name, x64):
         for key in keys:
             draws = (np.stack([np.asarray(x[key]) for x in side]) for side in (ours, theirs))
             assert_same_distribution(*draws, key)
+
+
+@pytest.mark.parametrize(
+    ("name", "impostor", "complaint"),
+    [
+        ("Tanh", nn.Softsign, "the output"),
+        ("Tanh", partial(nn.Sequential, jax.lax.stop_gradient, nn.Tanh()), "the gradient"),
+        ("BatchNorm1d", partial(nn.BatchNorm1d, momentum=0.2), "the buffer"),
+        ("BatchNorm1d", partial(nn.BatchNorm1d, affine=False), "keys differ"),
+    ],
+)
+def test_comparison_notices_an_impostor(name, impostor, complaint, monkeypatch, x64):
+    monkeypatch.setattr(nn, name, impostor)
+    _, sample = samples(name, training=True)[0]
+    with pytest.raises(AssertionError, match=complaint):
+        compare(name, sample, True, {})
+
+
+@pytest.mark.parametrize("draw", [lambda x: 1.1 * x, lambda x: x + 0.3, lambda x: x**3])
+def test_comparison_notices_another_distribution(draw):
+    ours, theirs = np.random.default_rng(0).uniform(-1, 1, (2, SEEDS, 8))
+    assert_same_distribution(ours, theirs, "weight")
+    with pytest.raises(AssertionError):
+        assert_same_distribution(draw(ours), theirs, "weight")

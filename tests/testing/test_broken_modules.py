@@ -100,7 +100,7 @@ def adds_the_device_index(self, x):
 
 
 def pins_a_device(self, x):
-    where = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    where = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], ("only",)), jax.P())
     return jax.lax.with_sharding_constraint(x * self.weight, where)
 
 
