@@ -10,7 +10,7 @@ from embrax.nn.functional.losses.reduction import Loss
 from embrax.nn.loss.base import Criterion, WeightedCriterion, as_weight
 
 
-class BCELoss(WeightedCriterion):
+class BCELoss(WeightedCriterion, init=False):
     """The binary cross-entropy between probabilities of one shape. `weight` broadcasts to it."""
 
     def __call__(self, input: Array, target: Array) -> Loss:
@@ -45,7 +45,7 @@ class BCEWithLogitsLoss(WeightedCriterion):
         )
 
 
-class MultiLabelSoftMarginLoss(WeightedCriterion):
+class MultiLabelSoftMarginLoss(WeightedCriterion, init=False):
     """Each sample's mean binary cross-entropy over its logits. Shapes: `(..., C), (..., C)`."""
 
     def __call__(self, input: Array, target: Array) -> Loss:
@@ -54,7 +54,7 @@ class MultiLabelSoftMarginLoss(WeightedCriterion):
         )
 
 
-class SoftMarginLoss(Criterion):
+class SoftMarginLoss(Criterion, init=False):
     """`log(1 + exp(-target * input))`, for a `target` of 1 or -1 in the shape of `input`."""
 
     def __call__(self, input: Array, target: Array) -> Loss:

@@ -45,7 +45,7 @@ class MultiMarginLoss(WeightedCriterion):
         )
 
 
-class MultiLabelMarginLoss(Criterion):
+class MultiLabelMarginLoss(Criterion, init=False):
     """The hinge loss of several labels against the other classes.
 
     Shapes: `(N, C), (N, C)`. A row of `target` lists labels, up to its first -1.

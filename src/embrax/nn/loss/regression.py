@@ -8,14 +8,14 @@ from embrax.nn.functional.losses.reduction import Loss
 from embrax.nn.loss.base import Criterion
 
 
-class L1Loss(Criterion):
+class L1Loss(Criterion, init=False):
     """The absolute error. `input` and `target` have one shape."""
 
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.l1_loss(input, target, reduction=self.reduction)
 
 
-class MSELoss(Criterion):
+class MSELoss(Criterion, init=False):
     """The squared error. `input` and `target` have one shape.
 
     >>> import numpy as np

@@ -12,6 +12,7 @@ from embrax.core.checks import require_probability
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.nn.functional.losses.operands import (
     Labels,
+    as_target,
     class_weights,
     pick,
     poison,
@@ -108,7 +109,7 @@ def count_of(goal: Labels | Array, weight: Array | None, dtype: Any) -> Array | 
 
 def read_target(shape: tuple[int, ...], target: Any, ignore_index: int) -> Labels | Array:
     """The labels or the probabilities that `target` holds for logits of this shape."""
-    given = as_array(target, "target")
+    given = as_target(target)
     if not is_floating(given) or given.shape != shape:
         return labels_for(shape, target, ignore_index)
     if require_index("ignore_index", ignore_index) >= 0:
@@ -121,7 +122,7 @@ def read_target(shape: tuple[int, ...], target: Any, ignore_index: int) -> Label
 def labels_for(shape: tuple[int, ...], target: Any, ignore_index: int) -> Labels:
     """The labels for scores of shape `(N, C, ...)` or `(C,)`."""
     classes, wanted = (shape[1], shape[:1] + shape[2:]) if len(shape) > 1 else (shape[0], ())
-    given = as_array(target, "target").shape
+    given = as_target(target).shape
     if given != wanted and (wanted, given) != ((), (1,)):
         fix = ""
         if len(shape) > 2 and given == shape[:-1]:

@@ -19,6 +19,7 @@ from embrax.nn.functional.losses.categorical import count_of, cross_entropies
 from embrax.nn.functional.losses.chunks import ChunkSizes, map_rows, sum_rows
 from embrax.nn.functional.losses.operands import (
     Labels,
+    as_target,
     class_weights,
     optional,
     read_labels,
@@ -144,7 +145,7 @@ def _read_rows(
     target: Any, batch: tuple[int, ...], outputs: tuple[int, ...], ignore_index: int | None
 ) -> Labels | Array:
     """The labels or probabilities, with the batch's axes joined into one."""
-    given, wanted = as_array(target, "target"), batch + outputs[1:]
+    given, wanted = as_target(target), batch + outputs[1:]
     if is_floating(given) and given.shape == batch + outputs:
         if ignore_index is not None:
             raise ConfigError(

@@ -11,6 +11,7 @@ from embrax.core.errors import ShapeError
 from embrax.nn.functional.losses.categorical import label_weights
 from embrax.nn.functional.losses.chunks import ChunkSizes, map_rows
 from embrax.nn.functional.losses.operands import (
+    as_target,
     class_weights,
     one_hot,
     pick,
@@ -45,7 +46,7 @@ def multi_margin_loss(
     margin = require_number("margin", margin)
     scores = _as_rows(as_array(input))
     count, classes = scores.shape
-    shape = as_array(target, "target").shape
+    shape = as_target(target).shape
     if shape != (count,) and (shape, count) != ((), 1):
         raise ShapeError(f"target must have one label for each of {count} rows, but got {shape}.")
     weight = class_weights(weight, classes)
@@ -70,7 +71,7 @@ def multilabel_margin_loss(
     Shapes: both `(N, C)`, or both `(C,)`. A row of `target` lists labels, up to its first -1.
     """
     reduction = choose_reduction(reduction, size_average, reduce)
-    input, _ = same_shape(input=input, target=target)
+    input, _ = same_shape(input=input, target=as_target(target))
     dtype = result_dtype(input)
     (scores,) = widen_to(dtype, _as_rows(input))
     classes = scores.shape[1]

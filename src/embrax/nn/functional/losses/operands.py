@@ -114,10 +114,15 @@ def check_signs(target: Array) -> Array:
     return check_values("target", target, jnp.abs(target) == 1, fix, IndexRangeError)
 
 
-def as_integers(value: Any, name: str) -> Array:
+def as_target(value: Any, name: str = "target") -> Array:
+    """`as_array`, which here also refuses Python integers that do not fit."""
     if isinstance(value, int | list | tuple | np.generic) and (host := on_host(value)) is not None:
         value = host if host.size else host.astype(np.int32)
-    array = as_array(value, name)
+    return as_array(value, name)
+
+
+def as_integers(value: Any, name: str) -> Array:
+    array = as_target(value, name)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ShapeError(
             f"{name} must hold integers, but got dtype {array.dtype}. Use {name}.astype(int)."
@@ -127,7 +132,7 @@ def as_integers(value: Any, name: str) -> Array:
 
 def within(values: Any, low: int, high: int) -> Any:
     """`low <= values <= high`, also for bounds that the integer dtype cannot hold."""
-    limits = jnp.iinfo(values.dtype)
+    limits = np.iinfo(values.dtype)
     low, high = max(low, int(limits.min)), min(high, int(limits.max))
     if low > high:
         return values != values
