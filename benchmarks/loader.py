@@ -36,6 +36,8 @@ def theirs(data):
 
 def microseconds_per_batch(loaders, rounds, limit=None):
     timings = [[] for _ in loaders]
+    for loader in loaders:
+        next(iter(loader))  # The first batch of all starts JAX's backend.
     for _ in range(rounds):
         for loader, samples in zip(loaders, timings, strict=True):
             time.sleep(0.1)  # PyTorch's threads spin after a call.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import embrax as ex
 from embrax import nn
@@ -32,7 +33,7 @@ def noisy():
     return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)).init(KEY)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 7, 8])
+@pytest.mark.parametrize("rows", [0, 1, 6, 7, 8])
 def test_the_output_is_the_modules_for_any_batch_size(linear, rows):
     model, x = ex.DataParallel(linear, 4), data(rows)
     expected = x @ np.asarray(linear.weight).T + np.asarray(linear.bias)
@@ -41,7 +42,7 @@ def test_the_output_is_the_modules_for_any_batch_size(linear, rows):
     assert_close(jax.jit(lambda model, x: model(x))(model, x), expected)
 
 
-@pytest.mark.parametrize("rows", [64, 63])
+@pytest.mark.parametrize("rows", [64, 63, 62])
 def test_each_device_does_a_quarter_of_the_work(rows):
     def flops(model):
         compiled = jax.jit(lambda model, x: model(x)).lower(model, data(rows, 32)).compile()
@@ -111,6 +112,17 @@ def test_model_and_input_may_start_on_any_device(linear, rows):
     assert_close(dx, np.tile(np.asarray(linear.weight).sum(0), (rows, 1)))
 
 
+def test_rows_that_share_a_factor_with_the_devices_cross_jit(noisy):
+    def loss(model, x):
+        return (ex.apply(model, x, rng=KEY)[0] ** 3).sum()
+
+    everywhere = NamedSharding(Mesh(np.array(jax.devices()), ("all",)), PartitionSpec())
+    model, x = ex.to_device(ex.DataParallel(noisy), everywhere), data(6)
+    expected = jax.jit(jax.grad(loss, 1))(noisy, x)
+    assert_close(jax.jit(jax.grad(loss, 1))(model, x), expected)
+    assert_close(jax.grad(jax.jit(loss), 1)(model, x), expected)
+
+
 def test_it_works_under_vmap_and_pmap(linear):
     model, x = ex.DataParallel(linear), data(12).reshape(3, 4, 3)
     for transform in (jax.vmap, jax.pmap):
@@ -122,12 +134,12 @@ def test_it_trains_in_a_train_step(linear, engine):
     def weights(model, strategy):
         state = ex.TrainState.create(model, optax.sgd(0.1), KEY)
         step = ex.make_train_step(lambda model, x: (model(x) ** 2).mean(), strategy)
-        for rows in (8, 7):
+        for rows in (8, 6):
             state, _ = step(state, data(rows))
         return ex.params(state.model)
 
     strategy = engine and ex.Synchronous(engine=engine)
-    assert_close(weights(ex.DataParallel(linear), strategy), weights(linear, None))
+    assert_close(weights(ex.DataParallel(linear, 2), strategy), weights(linear, None))
 
 
 def test_paths_values_and_records_are_the_modules(tmp_path):

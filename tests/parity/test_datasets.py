@@ -44,7 +44,7 @@ def test_a_torch_dataset_gives_torchs_batches(dataset, drop_last):
 
 
 def test_tensors_are_arrays_even_in_bfloat16_or_with_a_gradient():
-    data = {"half": X.bfloat16().T[0], "grad": X[:2].clone().requires_grad_()}
+    data = {"half": X.bfloat16()[:2, 0], "grad": X[:2].clone().requires_grad_()}
     (batch,) = ex.DataLoader(data, 2)
     assert batch["half"].dtype == jnp.bfloat16
     assert (batch["half"].tolist(), batch["grad"].tolist()) == ([0, 2], [[0, 1], [2, 3]])

@@ -27,7 +27,7 @@ def require_fits(name: str, value: object) -> None:
     """Refuses 64-bit integers that JAX would silently wrap to 32 bits."""
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
         return
-    if value.dtype.itemsize < 8 or not value.size or jax.config.jax_enable_x64:
+    if value.dtype.itemsize < 8 or not value.size or jax.enable_x64.value:
         return
     narrow, low, high = (
         ("int32", -(2**31), 2**31) if value.dtype.kind == "i" else ("uint32", 0, 2**32)

@@ -32,7 +32,8 @@ def to_numpy(value: Any) -> NDArray[Any]:
     """`value` in NumPy, sharing its memory where it is on the host."""
     if is_tensor(value):
         if str(value.dtype) == "torch.bfloat16":  # torch cannot export it.
-            return to_numpy(value.detach().view(sys.modules["torch"].int16)).view(jnp.bfloat16)
+            bits = value.detach().view(sys.modules["torch"].int16)
+            return np.asarray(to_numpy(bits).view(jnp.bfloat16))
         value = value.numpy(force=True)
     elif isinstance(value, np.ma.MaskedArray):
         raise ShapeError(

@@ -11,7 +11,7 @@ import numpy as np
 from embrax.core.errors import ConfigError, RecordError
 from embrax.data.checks import require_flag, require_whole
 from embrax.data.order import Indices, Shuffled
-from embrax.data.placement import as_sharding, place
+from embrax.data.placement import as_placement, place
 from embrax.data.prefetch import prefetched
 from embrax.data.sampler import DistributedSampler, draw
 from embrax.data.sources import Arrays, Collate, as_source
@@ -74,7 +74,7 @@ class DataLoader:
         if prefetch is None:
             prefetch = 0 if self._source.in_memory else 2
         self.prefetch = require_whole("prefetch", prefetch)
-        self._sharding = None if device is None else as_sharding(device)
+        self._placement = None if device is None else as_placement(device)
         if sampler is not None:
             self._check_sampler()
         self._position = _Position()
@@ -185,7 +185,7 @@ class DataLoader:
                 batch = self._source.read(order(first, first + shares[rank]))
             else:  # Only a real sample can show the structure of a batch with no rows.
                 batch = jax.tree.map(_no_rows, self._source.read(order(first - 1, first)))
-            return batch if self._sharding is None else place(batch, self._sharding)
+            return batch if self._placement is None else place(batch, self._placement)
 
         return read
 

@@ -61,4 +61,5 @@ class Shuffled:
         for key in self._keys:
             left, right = right, left ^ (_mix(right + key) >> np.uint64(64 - high))
             high, low = low, high
-        return (left << np.uint64(low)) | right
+        permuted: _Words = (left << np.uint64(low)) | right
+        return permuted

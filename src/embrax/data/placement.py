@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.data.checks import require_fits
 
 
-def as_sharding(device: Any) -> Sharding:
-    """The sharding that a device, a device's name, a list of devices or a sharding stands for."""
+def as_placement(device: Any) -> Any:
+    """A device or sharding, from one of those, a device's name or a list of devices."""
     if isinstance(device, str):
         platform, _, index = device.partition(":")
         try:
@@ -21,11 +21,11 @@ def as_sharding(device: Any) -> Sharding:
             raise ConfigError(
                 f"There is no device {device!r}. This process has {jax.local_devices()}."
             ) from None
-    sharding: Sharding
+    if isinstance(device, jax.Device) and device in jax.local_devices(backend=device.platform):
+        return device
+    device = [device] if isinstance(device, jax.Device) else device
     if isinstance(device, Sharding):
         sharding = device
-    elif isinstance(device, jax.Device):
-        sharding = SingleDeviceSharding(device)
     elif isinstance(device, Sequence) and device and all(isinstance(d, jax.Device) for d in device):
         if len(set(device)) < len(device):
             raise ConfigError(f"device lists a duplicate: {device}. Give each device once.")
@@ -42,7 +42,7 @@ def as_sharding(device: Any) -> Sharding:
     return sharding
 
 
-def _fitted(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
     """`sharding`, or copies on all its devices for a shape that it does not divide."""
     if not isinstance(sharding, NamedSharding):
         return sharding
@@ -55,7 +55,7 @@ def _fitted(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
     return sharding
 
 
-def place(batch: Any, sharding: Sharding) -> Any:
+def place(batch: Any, sharding: Any) -> Any:
     def put(path: Any, leaf: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if isinstance(leaf, np.ndarray):

@@ -18,7 +18,7 @@ def prefetched(read: Callable[[int], T], items: Iterable[int], depth: int) -> Ge
         for item in items:
             yield read(item)
         return
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
     reader = None
 
     def work(item: int) -> T:

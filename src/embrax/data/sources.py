@@ -75,7 +75,8 @@ class Arrays:
     """A pytree of arrays with one row for each sample."""
 
     def __init__(self, data: Any, collate_fn: Collate | None) -> None:
-        leaves, self._structure = jax.tree.flatten(data)
+        leaves, structure = jax.tree.flatten(data)
+        self._structure: Any = structure
         self._names = leaf_names("data", self._structure)
         self._collate_fn = collate_fn
         if not leaves:

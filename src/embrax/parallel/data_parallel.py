@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -65,8 +65,8 @@ class DataParallel(Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, dim = self.module, self._split_dim
-        # Under pmap or shard_map the batch is split already. A lazy module has its own error.
-        if jax.sharding.get_abstract_mesh().manual_axes or not is_initialized(module):
+        # A lazy module raises its own error, or is being sized.
+        if not is_initialized(module) or _is_placed_by_caller(module, self.num_devices):
             return module(*args, **kwargs)
         mesh = make_mesh(self.devices)
         whole = replicated(mesh)
@@ -85,14 +85,55 @@ class DataParallel(Module):
                 items[i] = _place_rows(item, split if even else whole, whole)
             elif isinstance(item, Node | Array):
                 items[i] = jax.device_put(item, whole)
-        call = (structure, tuple(kwargs), rows, split)
-
-        if not even and not current_cells():
-            # Only a compiled program can split rows unevenly. A forward pass that cannot be
-            # traced runs below, where a true mistake raises again.
+        call = _Call(structure, tuple(kwargs), rows, split)
+        if even:
+            return call.run(call.constrain(items, split))
+        # Only a compiled program can split rows unevenly.
+        if not current_cells():
+            # A forward pass that cannot be traced runs below, where a true mistake raises again.
             with contextlib.suppress(TypeError, IndexError):
                 return _run_compiled(call, items)
-        return _run(call, items)
+        return call.run_unevenly(items) if _is_staged() else call.run(items)
+
+
+class _Call(NamedTuple):
+    """How a list of items makes a module and its arguments, and which items have rows."""
+
+    structure: Any
+    keywords: tuple[str, ...]
+    rows: tuple[int, ...]
+    split: NamedSharding
+
+    def constrain(self, items: list[Any], sharding: NamedSharding) -> list[Any]:
+        return [
+            jax.lax.with_sharding_constraint(x, sharding) if i in self.rows else x
+            for i, x in enumerate(items)
+        ]
+
+    def run(self, items: list[Any]) -> Any:
+        module, args, values = self.structure.unflatten(items)
+        return module(*args, **dict(zip(self.keywords, values, strict=True)))
+
+    def run_unevenly(self, items: list[Any]) -> Any:
+        # jit cannot return six rows split four ways, so outputs and input gradients are gathered.
+        whole = self.split.update(spec=PartitionSpec())
+        output = self.run(self.constrain(self.constrain(items, whole), self.split))
+        return jax.tree.map(
+            lambda x: jax.lax.with_sharding_constraint(x, whole) if is_traced(x) else x, output
+        )
+
+
+def _is_staged() -> bool:
+    """Whether operations are being collected into a program, as under `jit`."""
+    return is_traced(jax.lax.neg(0))
+
+
+def _is_placed_by_caller(module: Module, num_devices: int) -> bool:
+    """Whether a `pmap`, a `shard_map` or a program on another number of devices is running."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return True
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(module) if is_traced(x))
+    return any(mesh.size > 1 and mesh.size != num_devices for mesh in meshes) and _is_staged()
 
 
 def _is_numeric(value: object) -> bool:
@@ -109,21 +150,10 @@ def _place_rows(value: Any, sharding: NamedSharding, whole: NamedSharding) -> An
     if not is_traced(value):
         return jax.device_put(value, sharding)
     # Under jit the constraint is enough. Under an eager grad or vmap the array may be elsewhere.
-    return value if is_traced(jax.lax.neg(0)) else jax.device_put(value, whole)
+    return value if _is_staged() else jax.device_put(value, whole)
 
 
-# Under its own jit, because an eager constraint refuses rows that do not divide.
-_constrain = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1, inline=True)
-
-
-def _run(call: tuple[Any, ...], items: list[Any]) -> Any:
-    structure, keywords, rows, split = call
-    items = [_constrain(x, split) if i in rows else x for i, x in enumerate(items)]
-    module, args, values = structure.unflatten(items)
-    return module(*args, **dict(zip(keywords, values, strict=True)))
-
-
-def _run_compiled(call: tuple[Any, ...], items: list[Any]) -> Any:
+def _run_compiled(call: _Call, items: list[Any]) -> Any:
     traced = {i: x for i, x in enumerate(items) if isinstance(x, Node) or _is_numeric(x)}
     for value in traced.values():
         require_fits(value, "input")
@@ -134,5 +164,5 @@ def _run_compiled(call: tuple[Any, ...], items: list[Any]) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(call: tuple[Any, ...], static: tuple[Any, ...], traced: dict[int, Any]) -> Any:
-    return _run(call, [traced.get(i, value) for i, (_, value) in enumerate(static)])
+def _compiled(call: _Call, static: tuple[Any, ...], traced: dict[int, Any]) -> Any:
+    return call.run_unevenly([traced.get(i, value) for i, (_, value) in enumerate(static)])

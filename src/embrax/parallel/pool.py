@@ -277,7 +277,7 @@ class WorkerPool:
         self, worker: int, work: Callable[[], Any], on_done: Callable[[Any], None] | None = None
     ) -> futures.Future[Any]:
         # JAX keeps these settings for each thread.
-        x64, precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+        x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
         future: futures.Future[Any] = futures.Future()
         if on_done:
             future.add_done_callback(on_done)
