@@ -1,1 +1,195 @@
-__all__: list[str] = []
+"""Low-rank adapters for fine-tuning."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from embrax.core.arrays import Placement, widen
+from embrax.core.checks import require_module, require_positive
+from embrax.core.edit import freeze, replace
+from embrax.core.errors import ConfigError
+from embrax.core.fields import param
+from embrax.core.infer import Unsized
+from embrax.core.lazy import lazy
+from embrax.core.module import Module
+from embrax.core.node import N, Node, leaves, map_members, modules, rebuild, ties, with_layout
+from embrax.core.paths import join, select
+from embrax.core.query import require_initialized
+from embrax.core.tie import retie
+from embrax.nn import init
+from embrax.nn.dropout import Dropout
+from embrax.nn.functional.affine import linear
+from embrax.nn.linear import Linear
+
+__all__ = ["LoRA", "add_lora", "merge_lora"]
+
+
+class LoRA(Module):
+    """A frozen `Linear` whose weight gains `alpha / rank * lora_B @ lora_A`.
+
+    `lora_B` starts at zero, so a new adapter changes nothing. `alpha` defaults to `rank`, and
+    the adapter's dtype to the layer's. Only the adapter's input passes through `dropout`.
+
+    Shapes: `(..., in_features) -> (..., out_features)`.
+
+    >>> LoRA(Linear(64, 32), rank=4).lora_A
+    lazy float32[4,64]
+    """
+
+    base_layer: Linear
+    lora_A: Array = param()
+    lora_B: Array = param()
+    dropout: Dropout
+    rank: int
+    alpha: float
+
+    def __init__(
+        self,
+        base_layer: Linear,
+        rank: int = 8,
+        alpha: float | None = None,
+        dropout: float = 0.0,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(base_layer, Unsized):
+            raise ConfigError(
+                "LoRA needs the layer's input size, which a LazyLinear lacks. "
+                "Call model.init(key, example_input), or load a record, first."
+            )
+        if not isinstance(base_layer, Linear) or type(base_layer).__call__ is not Linear.__call__:
+            raise ConfigError(
+                f"LoRA adapts a plain nn.Linear, but got a {type(base_layer).__name__}."
+            )
+        if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf):
+            raise ConfigError(f"alpha must be a positive number, but got {alpha!r}.")
+        self.rank = require_positive("rank", rank)
+        self.alpha = float(rank if alpha is None else alpha)
+        self.dropout = Dropout(dropout)
+        self.base_layer = freeze(base_layer)
+        outputs, inputs = base_layer.weight.shape
+        dtype = base_layer.weight.dtype if dtype is None else dtype
+        bound = 1 / math.sqrt(max(inputs, 1))
+        self.lora_A = lazy((rank, inputs), init.uniform(-bound, bound), dtype, device=device)
+        self.lora_B = lazy((outputs, rank), init.zeros(), dtype, device=device)
+
+    def __call__(self, input: Array) -> Array:
+        output = self.base_layer(input)
+        update = linear(linear(self.dropout(input), self.lora_A), self.lora_B)
+        return output + (self.alpha / self.rank * update).astype(output.dtype)
+
+    @property
+    def weight(self) -> Array:
+        """The adapted weight, so that code which reads a layer's weight sees the adapter too."""
+        base = self.base_layer.weight
+        update = jnp.matmul(widen(self.lora_B), widen(self.lora_A), precision="highest")
+        return (base + self.alpha / self.rank * update).astype(base.dtype)
+
+    @property
+    def bias(self) -> Array | None:
+        return self.base_layer.bias
+
+    @property
+    def in_features(self) -> int:
+        return self.base_layer.in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.base_layer.out_features
+
+
+def add_lora(
+    model: N,
+    *patterns: str,
+    rank: int = 8,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    dtype: DTypeLike | None = None,
+) -> N:
+    """A copy with a `LoRA` around each matching `Linear`, and all but adapters frozen.
+
+    No pattern means every `Linear`. The adapters are lazy, so call `init` next.
+
+    >>> import embrax as ex
+    >>> model = ex.nn.Sequential(Linear(4, 4), Linear(4, 2))
+    >>> list(ex.trainable(add_lora(model, "0", rank=2)))
+    ['0.lora_A', '0.lora_B']
+    """
+    require_module("nn.add_lora", model)
+    adapted = {join(path, "base_layer") for path in _paths_of(model, LoRA)}
+    free = [path for path in _paths_of(model, Linear) if path not in adapted]
+    what = f"Linear of {type(model).__name__} that has no adapter"
+    chosen = set(select(free, patterns, what) if patterns else free)
+    if not chosen:
+        raise ConfigError(f"There is no {what}.")
+    rest = [x.path for x in leaves(model) if x.kind != "constant" and not isinstance(x.owner, LoRA)]
+
+    def wrap(path: str, node: Any) -> Node:
+        if path not in chosen or not isinstance(node, Linear):
+            return node  # type: ignore[no-any-return]
+        try:
+            return LoRA(node, rank, alpha, dropout, dtype=dtype).train(node.training)
+        except ConfigError as error:
+            raise ConfigError(f"Cannot adapt {path or 'the model'}: {error}") from None
+
+    moves = {
+        join(path, name): join(path, "base_layer", name)
+        for path in chosen
+        for name in ("weight", "bias")
+    }
+    return _swap(freeze(model, *rest), wrap, moves, ())
+
+
+def merge_lora(model: N) -> N:
+    """A copy with each `LoRA` folded into a plain `Linear`, which gives the same outputs.
+
+    Frozen flags stay as they are. A tied weight that has an adapter leaves its tie, since the
+    other layers must not change.
+    """
+    require_initialized("nn.merge_lora", model)
+    adapted = _paths_of(model, LoRA)
+    if not adapted:
+        raise ConfigError(f"{type(model).__name__} has no LoRA to merge. See nn.add_lora.")
+
+    def merge(path: str, node: Node) -> Node:
+        return replace(node.base_layer, {"weight": node.weight}) if isinstance(node, LoRA) else node
+
+    moves = {join(path, "base_layer.bias"): join(path, "bias") for path in adapted}
+    changed = ("base_layer.weight", "lora_A", "lora_B")
+    return _swap(model, merge, moves, {join(path, name) for path in adapted for name in changed})
+
+
+def _paths_of(model: Node, kind: type) -> list[str]:
+    return [path for path, node in modules(model) if isinstance(node, kind)]
+
+
+def _swap(
+    model: N, fn: Callable[[str, Node], Node], moves: Mapping[str, str], untied: Collection[str]
+) -> N:
+    """Maps the modules, each made whole first. Ties follow `moves`, and let go of `untied`."""
+    links, held = ties(model), {leaf.path: leaf for leaf in leaves(model)}
+
+    def visit(path: str, node: Node) -> Node:
+        frozen = set(node._layout.frozen)
+
+        def fill(name: str, value: Any) -> Any:
+            if join(path, name) not in links:
+                return value
+            source = held[links[join(path, name)]]
+            frozen.update([name] if source.frozen else [])
+            return source.value
+
+        node = map_members(node, fill)
+        return fn(path, with_layout(node, frozen=frozenset(frozen), ties=()))
+
+    kept: dict[str, str] = {}
+    for source in set(links.values()):
+        group = [source, *(alias for alias in links if links[alias] == source)]
+        group = [moves.get(path, path) for path in group if path not in untied]
+        kept.update((alias, group[0]) for alias in group[1:])
+    return retie(rebuild(model, on_module=visit), kept)

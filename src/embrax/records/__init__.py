@@ -1,7 +1,7 @@
 """Records, and the files that hold them."""
 
-from embrax.records.loading import load, load_record
+from embrax.records.loading import list_tensors, load, load_record
 from embrax.records.record import Record, to_record
 from embrax.records.saving import save
 
-__all__ = ["Record", "load", "load_record", "save", "to_record"]
+__all__ = ["Record", "list_tensors", "load", "load_record", "save", "to_record"]

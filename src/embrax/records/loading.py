@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError
 from embrax.core.node import N
@@ -75,6 +77,14 @@ def load_record(
         )
     options = Options(strict, prefix, rename, ignore, transpose, check_types)
     return _load(model, MappingSource(record, "the record"), options)
+
+
+def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
+    """The key, shape and dtype of each tensor that `load` would find at `path`."""
+    with open_weights(as_path(path)) as source:
+        return {
+            key: jax.ShapeDtypeStruct(x, source.dtypes[key]) for key, x in source.shapes.items()
+        }
 
 
 def _load(model: N, source: Source, options: Options) -> N:

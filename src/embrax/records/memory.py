@@ -17,7 +17,7 @@ from embrax.records.source import HostArray, Source, row_slices
 
 
 def is_torch_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_numeric(dtype: Any) -> bool:

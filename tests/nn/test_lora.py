@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import embrax as ex
+from embrax import nn
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).standard_normal((3, 4), np.float32)
+run = jax.jit(lambda model, *inputs: model(*inputs))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 2))
+
+
+def trained(model):
+    rng = np.random.default_rng(1)
+    new = {path: rng.standard_normal(x.shape) for path, x in ex.trainable(model).items()}
+    return ex.replace(model, new)
+
+
+def test_new_adapters_change_nothing_and_are_all_that_trains():
+    base = mlp().init(KEY).eval()
+    model = nn.add_lora(base, "0", "3", rank=2, dropout=0.5).init(KEY)
+    np.testing.assert_array_equal(run(model, X), run(base, X))
+
+    def loss(model):
+        output, updated = ex.apply(model.train(), X, rng=KEY)
+        return output.sum(), updated
+
+    (_, updated), grads = jax.jit(ex.value_and_grad(loss, has_aux=True))(model)
+    assert sorted(grads) == ["0.lora_A", "0.lora_B", "3.lora_A", "3.lora_B"]
+    assert np.abs(grads["0.lora_B"]).min() > 0
+    np.testing.assert_array_equal(updated[1].running_mean, 0)
+
+
+def test_merging_gives_plain_layers_with_the_same_outputs():
+    base = mlp().init(KEY).eval()
+    model = trained(nn.add_lora(base, rank=2, alpha=5).init(KEY))
+    merged = nn.merge_lora(model)
+    update = 2.5 * np.asarray(model[0].lora_B) @ np.asarray(model[0].lora_A)
+    np.testing.assert_allclose(merged[0].weight, np.asarray(base[0].weight) + update, atol=1e-5)
+    np.testing.assert_allclose(run(merged, X), run(model, X), rtol=1e-4)
+    assert jax.tree.structure(ex.unfreeze(merged)) == jax.tree.structure(base)
+
+
+def test_dropout_reaches_the_adapter_alone():
+    base = nn.Linear(4, 2).init(KEY)
+    model = trained(nn.LoRA(base, 2, dropout=1.0).init(KEY))
+    output = jax.jit(lambda model: ex.apply(model, X, rng=KEY)[0])(model)
+    np.testing.assert_allclose(output, run(base, X), atol=1e-6)
+    assert not np.allclose(run(model.eval(), X), output)
+
+
+@pytest.mark.parametrize("pattern", ["0", "1"])
+def test_ties_survive_adapters_and_only_the_merged_weight_leaves(pattern):
+    base = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    base = ex.tie(ex.tie(base, "1", to="0"), "2", to="0").init(KEY)
+    model = trained(nn.add_lora(base, pattern, rank=1).init(KEY))
+    assert ex.num_params(model) == 20 + 8
+    assert list(ex.trainable(model)) == [f"{pattern}.lora_A", f"{pattern}.lora_B"]
+    merged = nn.merge_lora(model)
+    assert ex.num_params(merged) == 20 + 16
+    assert not ex.trainable(merged)
+    np.testing.assert_array_equal(merged[2].weight, base[0].weight)
+    np.testing.assert_allclose(run(merged, X), run(model, X), atol=1e-5)
+
+
+def test_attention_uses_the_adapter_on_its_output_projection():
+    base = nn.MultiheadAttention(4, 2).init(KEY)
+    model = trained(nn.add_lora(base, "out_proj", rank=2).init(KEY))
+    plain, adapted, merged = (run(m, X, X, X)[0] for m in (base, model, nn.merge_lora(model)))
+    assert not np.allclose(adapted, plain, atol=1e-2)
+    np.testing.assert_allclose(adapted, merged, atol=1e-5)
+
+
+def test_a_lazy_model_takes_adapters_and_loads_them(tmp_path):
+    lazy = nn.add_lora(ex.cast(mlp(), jnp.bfloat16), "0", rank=2)
+    assert repr(lazy[0].lora_A) == "lazy bfloat16[2,4]"
+    base = mlp().init(KEY).eval()
+    model = trained(nn.add_lora(base, "0", rank=2).init(KEY))
+    ex.save(ex.trainable(model), tmp_path / "adapter")
+    fresh = nn.add_lora(base, "0", rank=2)
+    rest = (ex.params(fresh) | ex.buffers(fresh)).keys() - ex.trainable(fresh).keys()
+    loaded = ex.load(fresh, tmp_path / "adapter", ignore=rest)
+    np.testing.assert_array_equal(run(loaded, X), run(model, X))
+
+
+def test_a_second_call_keeps_the_first_adapters_training():
+    model = nn.add_lora(nn.add_lora(mlp(), "0"))
+    assert list(ex.trainable(model)) == [f"{i}.lora_{x}" for i in (0, 2, 3) for x in "AB"]
+    with pytest.raises(ex.ConfigError, match="no Linear of Sequential that has no adapter"):
+        nn.add_lora(model)
+
+
+def test_mistakes_are_refused():
+    class Squared(nn.Linear):
+        def __call__(self, input):
+            return super().__call__(input) ** 2
+
+    with pytest.raises(ex.ConfigError, match="'1' matches no Linear"):
+        nn.add_lora(mlp(), "1")
+    with pytest.raises(ex.ConfigError, match=r"Cannot adapt 0: .* got a Squared"):
+        nn.add_lora(nn.Sequential(Squared(2, 2)))
+    with pytest.raises(ex.ConfigError, match="no LoRA to merge"):
+        nn.merge_lora(mlp().init(KEY))
+    with pytest.raises(ex.ConfigError, match="has no values yet"):
+        nn.merge_lora(nn.add_lora(mlp()))
