@@ -38,7 +38,7 @@ class _Lazy(Unsized):
     def _sized(self: Any, size: int) -> Any:
         names = ["kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"]
         names += ["output_padding"] * self.transposed + ["channels_last"]
-        plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, Unsized))
+        plain: Any = next(cls for cls in type(self).__mro__ if not issubclass(cls, Unsized))
         settings = {name: getattr(self, name) for name in names}
         return plain(size, self.out_channels, bias=self.bias is not None, **settings)
 

@@ -50,4 +50,5 @@ def _by_platform(input: Array, weight: Array, window: Window, spacing: Ints, gro
         )
     else:
         return grouped(input, weight)
-    return lax.platform_dependent(input, weight, cpu=tuned, default=grouped)
+    output: Array = lax.platform_dependent(input, weight, cpu=tuned, default=grouped)
+    return output

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from embrax.nn.functional.shifts import shifted_views
 from embrax.nn.functional.spatial import Window, lowest, sizes_of, spread
@@ -16,8 +16,8 @@ MOST_TAPS = 32
 
 def sliced_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     """`maxima.plain_maxima`, by comparing shifted views."""
-    values, taps = _maxima(input, window)
-    return values, _places(taps, sizes_of(input, window.axes), window)
+    values, taps = _maxima(lax.stop_gradient(input), window)
+    return _chosen(input, values, taps, window), _places(taps, sizes_of(input, window.axes), window)
 
 
 def _origins(window: Window, counts: tuple[int, ...], ndim: int) -> list[np.ndarray]:
@@ -29,7 +29,6 @@ def _origins(window: Window, counts: tuple[int, ...], ndim: int) -> list[np.ndar
     ]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _maxima(input: Array, window: Window) -> tuple[Array, Array]:
     """The maxima, and the number of the tap that saw each."""
     views = shifted_views(input, window, lowest(input.dtype))
@@ -45,16 +44,19 @@ def _maxima(input: Array, window: Window) -> tuple[Array, Array]:
     return best, taps
 
 
-@_maxima.defjvp
-def _maxima_jvp(
-    window: Window, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, np.ndarray]]:
-    values, taps = _maxima(*primals, window)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _chosen(input: Array, values: Array, taps: Array, window: Window) -> Array:
+    """`_select(input, taps, window)`, whose `values` are known already."""
+    return values
+
+
+@_chosen.defjvp
+def _chosen_jvp(
+    window: Window, primals: tuple[Array, Array, Array], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     # Checkpointed, so that the backward pass keeps one byte per output, not one for every tap.
-    tangent = jax.checkpoint(_select, static_argnums=(2,), prevent_cse=False)(
-        *tangents, taps, window
-    )
-    return (values, taps), (tangent, np.zeros(taps.shape, jax.dtypes.float0))
+    select = jax.checkpoint(_select, static_argnums=(2,), prevent_cse=False)
+    return _chosen(*primals, window), select(tangents[0], primals[2], window)
 
 
 def _select(input: Array, taps: Array, window: Window) -> Array:

@@ -39,7 +39,8 @@ def sliding_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     if window.size > max_pool_cpu.MOST_TAPS:
         return plain(input)
     tuned = functools.partial(max_pool_cpu.sliced_maxima, window=window)
-    return lax.platform_dependent(input, cpu=tuned, default=plain)
+    values, places = lax.platform_dependent(input, cpu=tuned, default=plain)
+    return values, places
 
 
 def plain_maxima(input: Array, window: Window) -> tuple[Array, Array]:

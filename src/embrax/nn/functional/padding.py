@@ -53,12 +53,12 @@ def pad_axes(input: Array, axes: Ints, pairs: Pairs, mode: str, value: float = 0
         _require_left(input, axis, pair, 0, sum(min(amount, 0) for amount in pair))
     if not jnp.issubdtype(input.dtype, jnp.inexact) and isinstance(value, int | float):
         _require_held(value, input.dtype)
-    config = [(*pair, 0) for pair in spread(pairs, axes, input.ndim, (0, 0))]
-    return lax.pad(input, jnp.asarray(value).astype(input.dtype), config)
+    config = [(before, after, 0) for before, after in spread(pairs, axes, input.ndim, (0, 0))]
+    return lax.pad(input, jnp.asarray(value, input.dtype), config)
 
 
 def _require_held(value: float, dtype: np.dtype[np.integer]) -> None:
-    low, high = (0, 1) if dtype == jnp.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    low, high = (0, 1) if dtype == jnp.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not low <= value <= high or value != int(value):
         raise ConfigError(f"value must fit the input's dtype {dtype}, but got {value}.")
 

@@ -129,7 +129,7 @@ def _covered(input: Array, window: Window, with_padding: bool) -> Any:
 
 
 def require_norm_type(norm_type: Any) -> float:
-    if not isinstance(norm_type, numbers.Real) or not abs(norm_type) > 0:
+    if not isinstance(norm_type, numbers.Real) or not abs(float(norm_type)) > 0:
         raise ConfigError(f"norm_type must be a number other than 0, but got {norm_type!r}.")
     return float(norm_type)
 
@@ -235,7 +235,9 @@ def fractional_target(
     if output_size is not None:
         return as_sizes("output_size", output_size, dims), None
     ratios = per_axis(output_ratio, dims)
-    if len(ratios) != dims or not all(isinstance(r, numbers.Real) and 0 < r < 1 for r in ratios):
+    if len(ratios) != dims or not all(
+        isinstance(r, numbers.Real) and 0 < float(r) < 1 for r in ratios
+    ):
         raise ConfigError(
             f"output_ratio must be between 0 and 1, or a sequence of {dims} such, "
             f"but got {output_ratio!r}."

@@ -135,7 +135,7 @@ def interpolate(
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _copy(input: Array, axes: Ints, stretches: tuple[tables.Stretch, ...], exact: bool) -> Array:
     for axis, stretch in zip(axes, stretches, strict=True):
-        positions, times = tables.nearest(stretch, exact), stretch.count // stretch.size
+        positions, times = tables.nearest(stretch, exact), stretch.outputs // stretch.size
         if np.array_equal(positions, np.arange(stretch.size).repeat(times)):
             input = jnp.repeat(input, times, axis)  # Its transpose is a sum, not a scatter.
         else:
@@ -155,7 +155,7 @@ def _blend(
     output = widen(input)
     for axis, stretch in zip(axes, stretches, strict=True):
         # PyTorch copies an axis that keeps its size, whatever the factor, except in plain bicubic.
-        if stretch.count == stretch.size and (antialias or mode != "bicubic"):
+        if stretch.outputs == stretch.size and (antialias or mode != "bicubic"):
             continue
         table = tables.filtered if antialias else tables.sampled
         positions, weights = table(stretch, mode, align_corners)

@@ -130,5 +130,5 @@ def lowest(dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.array(-np.inf, dtype)
     if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).min, dtype)
+        return np.array(np.iinfo(dtype).min, dtype)
     raise ShapeError(f"The input must be floating or integer, but got {dtype}.")

@@ -2,17 +2,19 @@
 
 from typing import ClassVar
 
+import numpy as np
 from jax import Array
 
 from embrax.core.module import Module
 from embrax.nn.functional import pools
 from embrax.nn.functional.pools import Maxima
-from embrax.nn.functional.spatial import Size, is_whole
+from embrax.nn.functional.spatial import Size, per_axis
 
 
 def _as_given(size: Size) -> Size:
     """A checked setting in plain ints. As in PyTorch, a lone number stays one."""
-    return int(size) if is_whole(size) else tuple(map(int, size))  # type: ignore[arg-type]
+    sizes = tuple(map(int, per_axis(size, 1)))
+    return sizes if np.iterable(size) else sizes[0]
 
 
 class _Sliding(Module):
@@ -131,10 +133,23 @@ class MaxPool3d(_MaxPool, init=False):
     _dims = 3
 
 
-class AvgPool1d(_AvgPool, init=False):
+class AvgPool1d(_AvgPool):
     """Each window's mean. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        settings = (kernel_size, stride, padding, ceil_mode, count_include_pad)
+        super().__init__(*settings, channels_last=channels_last)
 
 
 class AvgPool2d(_AvgPool, init=False):
