@@ -41,4 +41,30 @@ from embrax.core.scope import next_key as next_key, update_buffer as update_buff
 from embrax.core.summary import summary as summary
 from embrax.core.tie import tie as tie
 from embrax.data import *  # noqa: F403
+from embrax.parallel.data_parallel import DataParallel as DataParallel
+from embrax.parallel.pmap import (
+    check_replicas as check_replicas,
+    replicate as replicate,
+    split_batch as split_batch,
+    unreplicate as unreplicate,
+)
+from embrax.parallel.pool import WorkerPool as WorkerPool
+from embrax.parallel.reduce import reduce_grads as reduce_grads
+from embrax.parallel.startup import init_processes as init_processes
+from embrax.parallel.strategies import (
+    Asynchronous as Asynchronous,
+    LocalSGD as LocalSGD,
+    Sharded as Sharded,
+    Strategy as Strategy,
+    Synchronous as Synchronous,
+)
 from embrax.records import *  # noqa: F403
+from embrax.train import callbacks as callbacks, metrics as metrics
+from embrax.train.cache import use_compilation_cache as use_compilation_cache
+from embrax.train.checkpoint import load_state as load_state, save_state as save_state
+from embrax.train.decay import decay_mask as decay_mask
+from embrax.train.evaluation import evaluate as evaluate
+from embrax.train.fitting import FitResult as FitResult, fit as fit
+from embrax.train.history import History as History
+from embrax.train.state import TrainState as TrainState
+from embrax.train.step import make_train_step as make_train_step

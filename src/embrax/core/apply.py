@@ -61,13 +61,13 @@ class Outcome(NamedTuple):
     shard_dependent: bool
 
 
-def run(model: Node, fn: Callable[[Any], Any], key: Array | None) -> Outcome:
-    """Calls `fn` on a copy of the model that is bound to a new cell."""
-    cell = Cell(key, {leaf.path: leaf.value for leaf in leaves(model) if leaf.kind == "buffer"})
+def run(model: Node, fn: Callable[[Any], Any], key: Array | None, at: str = "") -> Outcome:
+    """Calls `fn` on a copy of the model that is bound to a new cell, with paths under `at`."""
+    cell = Cell(key, {join(at, x.path): x.value for x in leaves(model) if x.kind == "buffer"})
 
     def bind(path: str, node: Node) -> Node:
         owns_buffers = any(role.kind == "buffer" for _, _, role in members(node))
-        return with_layout(node, binding=Binding(cell, path, owns_buffers))
+        return with_layout(node, binding=Binding(cell, join(at, path), owns_buffers))
 
     with cell.opened() as frame:
         output = map_modules(detach, fn(rebuild(model, on_module=bind)))

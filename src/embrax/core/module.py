@@ -122,7 +122,8 @@ class Module(Node, metaclass=_ModuleMeta):
 
     _writes_init: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, init: bool = True, **kwargs: Any) -> None:
+        """`init=False` only tells type checkers that the class inherits a written `__init__`."""
         super().__init_subclass__(**kwargs)
         _declare(cls)
 

@@ -71,6 +71,8 @@ class Node:
     _roles: ClassVar[dict[str, Role]] = {}
     _inline: ClassVar[str | None] = None
     """The field, if any, that adds no level to paths, as in `nn.Sequential`."""
+    _stacks_children: ClassVar[bool] = False
+    """Whether the submodules' arrays are stacked for use, as in `nn.Stack`."""
 
     _layout: Layout
     _children: tuple[Any, ...]

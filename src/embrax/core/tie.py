@@ -86,6 +86,6 @@ def retie(model: N, links: Mapping[str, str]) -> N:
     def visit(path: str, node: Node) -> Node:
         node = map_members(node, lambda name, value: TIED if join(path, name) in links else value)
         frozen = frozenset(x for x in node._layout.frozen if join(path, x) not in links)
-        return with_layout(node, ties=tuple(kept.get(path, ())), frozen=frozen)
+        return with_layout(node, ties=tuple(kept.pop(path, ())), frozen=frozen)
 
     return rebuild(model, on_module=visit)

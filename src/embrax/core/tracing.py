@@ -1,8 +1,10 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
 
@@ -47,3 +49,53 @@ def uses_primitive(jaxpr: Any, name: str) -> bool:
     return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(
         uses_primitive(inner, name) for inner in core.subjaxprs(jaxpr)
     )
+
+
+class Equation(NamedTuple):
+    """One operation of a traced program, over numbered values."""
+
+    kind: Hashable
+    """Equal for two equations only if they compute the same pure function."""
+    inputs: list[int]
+    outputs: list[int]
+    run: Callable[..., list[Any]]
+
+
+class Program(NamedTuple):
+    """A jaxpr over numbered values. The inputs are numbered from 0."""
+
+    constants: dict[int, Any]
+    equations: list[Equation]
+    outputs: list[int]
+
+
+def as_program(closed_jaxpr: Any) -> Program:
+    jaxpr = closed_jaxpr.jaxpr
+    numbers: dict[Any, int] = {var: i for i, var in enumerate(jaxpr.invars)}
+    constants = {}
+
+    def number(var: Any) -> int:
+        if not isinstance(var, core.Literal):
+            return numbers.setdefault(var, len(numbers))
+        index = numbers.setdefault((var.aval, np.asarray(var.val).tobytes()), len(numbers))
+        constants[index] = var.val
+        return index
+
+    constants.update(zip(map(number, jaxpr.constvars), closed_jaxpr.consts, strict=True))
+
+    def convert(eqn: Any) -> Equation:
+        def run(*operands: Any) -> list[Any]:
+            with eqn.ctx.manager:
+                result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+            return list(result) if eqn.primitive.multiple_results else [result]
+
+        kind: Any = (eqn.primitive, tuple(eqn.params.items()))
+        try:
+            hash(kind)
+        except TypeError:
+            kind = object()
+        inputs, outputs = list(map(number, eqn.invars)), list(map(number, eqn.outvars))
+        return Equation(object() if eqn.effects else kind, inputs, outputs, run)
+
+    equations = [convert(eqn) for eqn in jaxpr.eqns]
+    return Program(constants, equations, list(map(number, jaxpr.outvars)))

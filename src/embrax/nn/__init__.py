@@ -19,4 +19,5 @@ from embrax.nn.padding import *  # noqa: F403
 from embrax.nn.pooling import *  # noqa: F403
 from embrax.nn.recurrent import *  # noqa: F403
 from embrax.nn.reshape import *  # noqa: F403
+from embrax.nn.stack import *  # noqa: F403
 from embrax.nn.transformer import *  # noqa: F403

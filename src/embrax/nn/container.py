@@ -58,8 +58,11 @@ class _Ordered(_Container):
                         "Take the layers one by one instead."
                     )
         items: list[Any] = [part] if isinstance(self.layers, Mapping) else list(part.values())
-        whole = ModuleList(items) if isinstance(self, ModuleList) else Sequential(*items)
-        return with_layout(whole, training=self.training)
+        return with_layout(self._part(items), training=self.training)
+
+    def _part(self, items: list[Any]) -> Module:
+        """A container of this kind for a slice of the layers."""
+        return ModuleList(items) if isinstance(self, ModuleList) else Sequential(*items)
 
 
 class Sequential(_Ordered):

@@ -1,0 +1,1 @@
+"""`python -m embrax.demo`: trains a small CNN on handwritten digits."""

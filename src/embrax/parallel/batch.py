@@ -1,0 +1,158 @@
+"""Checking a batch, and spreading its rows over devices and processes."""
+
+import collections
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from embrax.core.arrays import require_fits
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.processes import exchange
+from embrax.core.tracing import is_traced
+from embrax.parallel.devices import by_rows
+
+
+def _names(batch: Any) -> list[str]:
+    return ["batch" + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
+
+
+def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
+    """The batch as a pytree of NumPy or JAX arrays, and its number of rows."""
+    arrays, structure = jax.tree.flatten(batch)
+    if not arrays:
+        raise ShapeError(f"The batch is empty: {batch!r} holds no array. Pass a pytree of arrays.")
+    for index, leaf in enumerate(arrays):
+        if not isinstance(leaf, jax.Array):
+            leaf = arrays[index] = np.asarray(leaf)
+            if leaf.dtype.kind in "OSUMm":
+                raise ShapeError(
+                    f"{_names(batch)[index]} must be a numeric array, but has dtype {leaf.dtype}. "
+                    "Encode it, or leave it out of the batch."
+                )
+            if leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu":
+                require_fits(leaf, _names(batch)[index])
+        if not leaf.ndim:
+            raise ShapeError(
+                f"{_names(batch)[index]} is a scalar, but each leaf of a batch is an array with "
+                "one row for each example. Convert a list with np.asarray, and repeat a scalar."
+            )
+    rows = arrays[0].shape[0]
+    if any(leaf.shape[0] != rows for leaf in arrays):
+        sizes = (f"{name} has {len(x)}" for name, x in zip(_names(batch), arrays, strict=True))
+        raise ShapeError(
+            f"The leaves of a batch must have the same number of rows, but {', '.join(sizes)}. "
+            "Put the examples on the first axis of each."
+        )
+    if not rows and not may_be_empty:
+        raise _empty()
+    return jax.tree.unflatten(structure, arrays), rows
+
+
+def _empty() -> ShapeError:
+    return ShapeError("The batch is empty: it has 0 rows. Pass at least one example.")
+
+
+def describe_batch(batch: Any, *, with_rows: bool = True) -> str:
+    """Each leaf's name, dtype and shape."""
+    return ", ".join(
+        f"{name} {jax.dtypes.canonicalize_dtype(leaf.dtype)}"
+        f"[{','.join(map(str, leaf.shape if with_rows else ('rows', *leaf.shape[1:])))}]"
+        for name, leaf in zip(_names(batch), jax.tree.leaves(batch), strict=True)
+    )
+
+
+def split_sizes(rows: int, parts: int) -> tuple[int, ...]:
+    """The sizes that `np.array_split` gives."""
+    return tuple(rows // parts + (part < rows % parts) for part in range(parts))
+
+
+class Rows(NamedTuple):
+    """Where the real rows of a padded batch are: the start and count of each process's share."""
+
+    spans: tuple[tuple[int, int], ...]
+
+    @property
+    def total(self) -> int:
+        return sum(count for _, count in self.spans)
+
+    def unpadded(self, batch: Any) -> Any:
+        return jax.tree.map(
+            lambda x: jnp.concatenate([x[start : start + n] for start, n in self.spans]), batch
+        )
+
+    def micro_sizes(self, replicas: int, accumulate: int) -> list[tuple[int, ...]]:
+        """For each replica, its rows in each of the `accumulate` slices of the batch."""
+        slices = [split_sizes(size, replicas) for size in split_sizes(self.total, accumulate)]
+        return [tuple(sizes[replica] for sizes in slices) for replica in range(replicas)]
+
+    def dealt(self, batch: Any, replicas: int, accumulate: int) -> Any:
+        """The batch in equal blocks, each holding one replica's rows of every slice in turn."""
+        real = np.concatenate([np.arange(start, start + count) for start, count in self.spans])
+        slices = [np.array_split(part, replicas) for part in np.array_split(real, accumulate)]
+        hands = [np.concatenate([parts[r] for parts in slices]) for r in range(replicas)]
+        order = np.concatenate([np.pad(hand, (0, len(hands[0]) - len(hand))) for hand in hands])
+        return jax.tree.map(
+            lambda x: x if np.array_equal(order, np.arange(len(x))) else x[order], batch
+        )
+
+
+def _padded(leaf: Any, rows: int) -> Any:
+    if len(leaf) == rows:
+        return leaf
+    pad = jnp.pad if is_traced(leaf) else np.pad
+    return pad(leaf, [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
+
+
+def place_batch(
+    batch: Any,
+    mesh: Mesh | None,
+    activity: str,
+    shares: tuple[int, ...] | None = None,
+    **must_agree: object,
+) -> tuple[Any, Rows]:
+    """The batch padded to split by rows over the mesh, and where its real rows are.
+
+    With several processes `batch` is this one's share. Unless `shares` gives every process's row
+    count, the processes exchange theirs, and check that they agree on everything else.
+    """
+    spans_processes = mesh is not None and mesh.is_multi_process
+    batch, rows = check_batch(batch, may_be_empty=spans_processes)
+    if mesh is None:
+        return batch, Rows(((0, rows),))
+    sharding = by_rows(mesh)
+    if not spans_processes:
+
+        def place(leaf: Any) -> Any:
+            leaf = _padded(leaf, rows + -rows % mesh.size)
+            is_placed = isinstance(leaf, np.ndarray) or is_traced(leaf) or leaf.sharding == sharding
+            return leaf if is_placed else jax.device_put(leaf, sharding)
+
+        return jax.tree.map(place, batch), Rows(((0, rows),))
+    owned = collections.Counter(device.process_index for device in mesh.devices.flat)
+    counts = [owned[process] for process in range(jax.process_count())]
+    if not all(counts):
+        raise ConfigError("devices must be all this process's own, or include every process's.")
+    if any(
+        is_traced(x) or not getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(batch)
+    ):
+        raise ConfigError(
+            "With several processes, pass this process's share of the batch as ordinary arrays, "
+            "and call the step outside any jax.jit."
+        )
+    if shares is None:
+        shape = describe_batch(batch, with_rows=False)
+        shares = tuple(exchange(activity, rows, batch_shape=shape, **must_agree))
+    if not any(shares):
+        raise _empty()
+    each = max(-(-share // count) for share, count in zip(shares, counts, strict=True))
+    starts = (each * np.cumsum([0, *counts[:-1]])).tolist()
+
+    def assemble(leaf: Any) -> Any:
+        local = _padded(np.asarray(leaf), each * counts[jax.process_index()])
+        shape = (each * mesh.size, *leaf.shape[1:])
+        return jax.make_array_from_process_local_data(sharding, local, shape)
+
+    return jax.tree.map(assemble, batch), Rows(tuple(zip(starts, shares, strict=True)))

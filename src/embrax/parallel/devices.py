@@ -1,0 +1,75 @@
+"""Choosing devices, and putting arrays on them."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from embrax.core.checks import require_positive
+from embrax.core.errors import ConfigError
+from embrax.core.processes import to_host
+from embrax.core.replicas import REPLICA_AXIS
+from embrax.core.tracing import is_traced
+
+Devices: TypeAlias = int | Sequence[Any] | None
+"""All devices, the first so many, or the given ones."""
+
+
+def resolve_devices(devices: Devices, *, local: bool = False) -> tuple[Any, ...]:
+    """The devices meant, ordered by process. `local` leaves out those of other processes."""
+    available = jax.local_devices() if local else jax.devices()
+    if devices is None or isinstance(devices, numbers.Number):
+        count = len(available) if devices is None else require_positive("devices", devices)
+        if count > len(available):
+            raise ConfigError(
+                f"{count} devices were asked for, but there are {len(available)}. Ask for fewer, "
+                f"or split the CPU by setting JAX_NUM_CPU_DEVICES={count} before JAX starts."
+            )
+        devices = available[:count]
+    chosen = list(devices) if isinstance(devices, Sequence | np.ndarray) else []
+    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
+        raise ConfigError(
+            f"devices must be a count or a non-empty list from jax.devices(), but got {devices!r}."
+        )
+    if len(set(chosen)) < len(chosen):
+        raise ConfigError(f"devices has duplicates: {chosen}. List each device once.")
+    return tuple(sorted(chosen, key=lambda device: device.process_index))
+
+
+def make_mesh(devices: Sequence[Any], axis: str = REPLICA_AXIS) -> Mesh:
+    # jax.make_mesh would give Explicit axes, which break lookups and reshapes.
+    return Mesh(np.array(devices), (axis,))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    """Splits the leading axis."""
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
+
+
+def split_evenly(mesh: Mesh, shape: tuple[int, ...], first_axis: int = 0) -> NamedSharding:
+    """Splits the longest axis that the devices divide, and replicates where there is none."""
+    axes = [i for i in range(first_axis, len(shape)) if shape[i] and shape[i] % mesh.size == 0]
+    if not axes:
+        return replicated(mesh)
+    before = [None] * max(axes, key=shape.__getitem__)
+    return NamedSharding(mesh, PartitionSpec(*before, mesh.axis_names[0]))
+
+
+def put(value: Any, sharding: Any) -> Array:
+    """`value` on `sharding`, which may span processes if each holds the same value."""
+    if is_traced(value) or getattr(value, "sharding", None) == sharding:
+        return value  # type: ignore[no-any-return]
+    held = getattr(value, "sharding", None)
+    is_local = sharding.is_fully_addressable and (held is None or held.is_fully_addressable)
+    if is_local or (held is not None and held.device_set == sharding.device_set):
+        return jax.device_put(value, sharding)  # type: ignore[no-any-return]
+    whole = to_host(value)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])

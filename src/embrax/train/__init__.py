@@ -1,0 +1,1 @@
+"""Train steps, evaluation, checkpoints and the training loop."""

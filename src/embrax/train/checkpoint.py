@@ -1,0 +1,220 @@
+"""Saving a whole run in one file, and going on from it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from embrax.core.errors import ConfigError, RecordError
+from embrax.core.static import entries
+from embrax.parallel.devices import put
+from embrax.records import load, to_record
+from embrax.records.atomic import PathLike
+from embrax.records.container import (
+    CLASSES_KEY,
+    MODEL_PREFIX,
+    RUN_KEY,
+    TensorFile,
+    open_tensors,
+    write_together,
+)
+from embrax.train.plan import Plan
+from embrax.train.state import Moving, TrainState, slot_shape
+
+RUN_VERSION = 1
+_EXTRA = "extra."
+
+
+class Extras(NamedTuple):
+    """What `fit` keeps beside the state: JSON values and arrays."""
+
+    values: Mapping[str, Any]
+    arrays: Mapping[str, Any]
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _moment_names(plan: Plan) -> list[str]:
+    numbered = jax.tree.unflatten(plan.opt_structure, range(plan.opt_structure.num_leaves))
+    paths = (path for path, _ in jax.tree.leaves_with_path(numbered))
+    return ["optimizer." + jax.tree_util.keystr(x, simple=True, separator="/") for x in paths]
+
+
+def _optimizer_outline(plan: Plan) -> str:
+    """The state classes in order, which tell optimisers apart even where their arrays agree."""
+
+    def names(value: Any) -> list[str]:
+        own = [type(value).__name__] if hasattr(value, "_fields") else []
+        inner = [name for _, item in entries(value) or () for name in names(item)]
+        return own + (list(dict.fromkeys(inner)) if isinstance(value, dict) else inner)
+
+    numbered = jax.tree.unflatten(plan.opt_structure, range(plan.opt_structure.num_leaves))
+    return ", ".join(names(numbered))
+
+
+def _run_tensors(plan: Plan, moving: Moving) -> dict[str, Any]:
+    """The optimiser's and the strategy's arrays, unpacked and by name."""
+    axis = int("since_sync" in moving.slot)
+    moments = plan.moment_packing.unpack(moving.moments, axis)
+    tensors = dict(zip(_moment_names(plan), moments, strict=True))
+    if axis:
+        buffers = {x.path: value for x, value in zip(plan.buffers, moving.buffers, strict=True)}
+        own = plan.by_path(moving.weights, 1) | buffers
+        tensors |= {f"replicas.{path}": value for path, value in own.items()}
+    for index, grads in enumerate(moving.slot.get("queue", ())):
+        tensors |= {f"queue.{index}.{path}": x for path, x in plan.by_path(grads, 1).items()}
+    tensors |= {f"strategy.{name}": x for name, x in moving.slot.items() if name != "queue"}
+    tensors |= {f"loss_scaling.{name}": x for name, x in moving.scaling.items()}
+    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in tensors.items()}
+
+
+def _require_state(function: str, state: object, loader: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise ConfigError(
+            f"{function} takes a path and then a TrainState, but got {type(state).__name__}."
+        )
+    if loader is not None and not hasattr(loader, "load_state_dict"):
+        raise ConfigError(
+            f"loader needs state_dict and load_state_dict, as ex.DataLoader has, but got a "
+            f"{type(loader).__name__}. Leave it out."
+        )
+
+
+def write_run(path: PathLike, state: TrainState, loader: Any, extras: Extras) -> None:
+    _require_state("save_state", state, loader)
+    plan, moving, record = state._plan, state._alive(), to_record(state.model)
+    run = {
+        "version": RUN_VERSION,
+        "step": int(state.step),
+        "key": str(state.rng.dtype),
+        "optimizer": _optimizer_outline(plan),
+        "strategy": slot_shape(moving),
+        "loader": None if loader is None else loader.state_dict(),
+        "extra": extras.values,
+    }
+    tensors = {MODEL_PREFIX + path: value for path, value in record.items()}
+    tensors |= _run_tensors(plan, moving) | {"rng": jax.random.key_data(state.rng)}
+    tensors |= {_EXTRA + name: value for name, value in extras.arrays.items()}
+    metadata = {RUN_KEY: json.dumps(run), CLASSES_KEY: json.dumps(record.classes)}
+    write_together(path, tensors, metadata)
+
+
+def save_state(path: PathLike, state: TrainState, loader: Any = None) -> None:
+    """Writes the model, optimiser, key, step, strategy's state and loader's position, atomically.
+
+    With several processes every one calls this, and the first one writes.
+    """
+    write_run(path, state, loader, Extras({}, {}))
+
+
+def _header(file: TensorFile) -> dict[str, Any]:
+    if RUN_KEY not in file.metadata:
+        raise RecordError(
+            f"{file.label} holds weights alone, not a training run. Read it with ex.load."
+        )
+    run: dict[str, Any] = json.loads(file.metadata[RUN_KEY])
+    if run["version"] > RUN_VERSION:
+        raise RecordError(
+            f"{file.label} has checkpoint version {run['version']}, which is newer than the "
+            f"{RUN_VERSION} that this release reads. Upgrade embrax."
+        )
+    return run
+
+
+def _require_fit(file: TensorFile, what: str, prefix: str, wanted: Mapping[str, Any]) -> None:
+    """Compares the file's tensors under `prefix` with those `wanted`, by name, shape and dtype."""
+    held = {x: f"{file.dtypes[x]} {file.shapes[x]}" for x in file.shapes if x.startswith(prefix)}
+    here = {name: f"{x.dtype} {x.shape}" for name, x in wanted.items() if name.startswith(prefix)}
+    lines = [
+        f"\n  {name} is {here.get(name, 'absent')} here, {held.get(name, 'absent')} in the file"
+        for name in {**here, **held}
+        if here.get(name) != held.get(name)
+    ]
+    if lines:
+        more = f"\n  and {len(lines) - 10} more" if len(lines) > 10 else ""
+        raise _of_another(file, what, "".join(lines[:10]) + more)
+
+
+def _of_another(file: TensorFile, what: str, details: str) -> RecordError:
+    return RecordError(
+        f"{file.label} is a checkpoint of another {what}:{details}\nBuild the state as it was "
+        "built then. To start afresh use another folder, and to take just the weights, ex.load."
+    )
+
+
+def _restore(file: TensorFile, run: dict[str, Any], path: PathLike, like: TrainState) -> TrainState:
+    plan, model = like._plan, like.model
+    _require_fit(
+        file, "model", MODEL_PREFIX, {MODEL_PREFIX + k: v for k, v in to_record(model).items()}
+    )
+    if run["optimizer"] != (outline := _optimizer_outline(plan)):
+        raise _of_another(
+            file, "optimiser", f"\n  it keeps {run['optimizer']}, and this one {outline}"
+        )
+    if run["key"] != str(like.rng.dtype):
+        raise _of_another(file, "generator", f"\n  its rng is {run['key']}, not {like.rng.dtype}")
+    strategy, devices, staleness = run["strategy"] or (None, 0, 0)
+    lead = (devices,) if strategy == "LocalSGD" else ()
+    templates = dict(zip(_moment_names(plan), jax.tree.leaves(like.opt_state), strict=True))
+    stored = {k: jax.random.key_data(x) if _is_key(x) else x for k, x in templates.items()}
+    wanted = {k: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for k, x in stored.items()}
+    _require_fit(file, "optimiser", "optimizer.", wanted)
+
+    def read(name: str) -> Any:
+        template, value = templates.get(name), file.read(name)
+        is_placed = template is not None and not lead and stored[name].committed
+        array = put(value, stored[name].sharding) if is_placed else jax.device_put(value)
+        if template is not None and _is_key(template):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(template))
+        return array
+
+    def under(prefix: str) -> dict[str, Any]:
+        return {x.removeprefix(prefix): read(x) for x in file.shapes if x.startswith(prefix)}
+
+    def packed(by_path: dict[str, Any], also: Any = ()) -> Any:
+        if set(by_path) != {entry.path for entry in (*plan.weights, *also)}:
+            raise _of_another(file, "model", "\n  other parameters were frozen or tied")
+        return plan.pack(by_path, 1)
+
+    moments = list(map(read, templates))
+    opt_state = like.opt_state if lead else jax.tree.unflatten(plan.opt_structure, moments)
+    rng = jax.random.wrap_key_data(read("rng"), impl=plan.key_impl)
+    state = TrainState._assemble(
+        load(model, path), plan.optimizer, opt_state, rng, np.int32(run["step"])
+    )
+    moving = state._moving._replace(slot=under("strategy."), scaling=under("loss_scaling."))
+    if staleness:
+        moving.slot["queue"] = tuple(packed(under(f"queue.{i}.")) for i in range(staleness))
+    if lead:
+        own = under("replicas.")
+        moving = moving._replace(
+            weights=packed(own, plan.buffers),
+            moments=plan.moment_packing.pack(moments, 1),
+            buffers=tuple(own[entry.path] for entry in plan.buffers),
+        )
+    return TrainState(state._plan, moving, state._still)
+
+
+def read_run(path: PathLike, like: TrainState, loader: Any) -> tuple[TrainState, Extras]:
+    _require_state("load_state", like, loader)
+    with open_tensors(path) as file:
+        run = _header(file)
+        state = _restore(file, run, path, like)
+        arrays = {x.removeprefix(_EXTRA): file.read(x) for x in file.shapes if x.startswith(_EXTRA)}
+    if loader is not None:
+        if run["loader"] is None:
+            raise RecordError(
+                f"{path} holds no loader position. Leave loader out, or pass one to save_state too."
+            )
+        loader.load_state_dict(run["loader"])
+    return state, Extras(run["extra"], arrays)
+
+
+def load_state(path: PathLike, state: TrainState, loader: Any = None) -> TrainState:
+    """The run at `path`, in the shape of `state`, which may be a fresh one. Also moves `loader`."""
+    return read_run(path, state, loader)[0]

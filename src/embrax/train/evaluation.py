@@ -1,0 +1,111 @@
+"""Exact metrics over a data set."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from embrax.core.errors import ConfigError
+from embrax.core.mean import Mean
+from embrax.core.module import Module
+from embrax.core.processes import exchange
+from embrax.core.query import require_initialized
+from embrax.data import DataLoader
+from embrax.parallel.batch import Rows, place_batch
+from embrax.parallel.devices import by_rows, replicated
+from embrax.parallel.strategies import Strategy, require_strategy
+from embrax.train.engines import constrain_rows
+from embrax.train.objective import as_means, call_loss, loss_and_metrics
+
+_IN_FLIGHT = 8
+
+
+@functools.lru_cache(maxsize=16)
+def _program(metric_fn: Callable[..., Any], mesh: Any, is_loss: bool) -> Any:
+    def evaluate_batch(rows: Rows, model: Module, batch: Any, index: Any) -> dict[str, Mean]:
+        batch = constrain_rows(rows.unpadded(batch), mesh)
+        key = jax.random.fold_in(jax.random.key(0), index)
+        output = call_loss(model, metric_fn, batch, key).output
+        if is_loss:
+            return loss_and_metrics(output, rows.total)
+        return as_means(output, rows.total, "The result of metric_fn")
+
+    if mesh is None:
+        return jax.jit(evaluate_batch, static_argnums=0)
+    layout = {"in_shardings": (None, by_rows(mesh), None), "out_shardings": replicated(mesh)}
+    return jax.jit(evaluate_batch, static_argnums=0, **layout)  # type: ignore[call-overload]
+
+
+def measure(
+    model: Module,
+    fn: Callable[..., Any],
+    batches: Iterable[Any],
+    strategy: Strategy | None,
+    is_loss: bool = False,
+) -> dict[str, float]:
+    """`evaluate`, where `fn` may be a loss function."""
+    require_initialized("ex.evaluate", model)
+    require_strategy(strategy)
+    require_batches("batches", batches, strategy)
+    mesh = None if strategy is None else strategy._mesh
+    model = model.eval() if strategy is None else strategy.place(model.eval())
+    program = _program(fn if _is_hashable(fn) else functools.partial(fn), mesh, is_loss)
+    totals: dict[str, Mean] = {}
+    pending: collections.deque[dict[str, Mean]] = collections.deque()
+
+    def collect(keep: int) -> None:
+        while len(pending) > keep:
+            # float32 would lose whole examples once a total passes 2**24.
+            means = jax.tree.map(lambda x: np.asarray(x, np.float64), pending.popleft())
+            totals.update({k: totals[k].merge(x) if k in totals else x for k, x in means.items()})
+
+    seen = 0
+    for seen, batch in enumerate(batches, 1):
+        batch, rows = place_batch(batch, mesh, "evaluating a batch")
+        pending.append(program(rows, model, batch, np.uint32(seen)))
+        collect(_IN_FLIGHT)
+    collect(0)
+    if mesh is not None and mesh.is_multi_process:
+        exchange("ending an evaluation")
+    if not seen:
+        raise ConfigError(
+            "There are no batches to evaluate. Pass a loader or a list that holds some, "
+            "not an iterator that is used up."
+        )
+    with np.errstate(all="ignore"):
+        return {name: float(x._finish(x.total / x.count)) for name, x in totals.items()}
+
+
+def _is_hashable(value: object) -> bool:
+    return type(value).__hash__ is not None
+
+
+def require_batches(name: str, batches: Any, strategy: Strategy | None) -> None:
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if not is_iterable or isinstance(batches, dict | str | np.ndarray | jax.Array):
+        raise ConfigError(
+            f"{name} must be an iterable of batches, but got {type(batches).__name__}. "
+            "Wrap arrays in ex.DataLoader(data, batch_size), or one batch in a list."
+        )
+    is_alone = strategy is None or not strategy._mesh.is_multi_process
+    if jax.process_count() > 1 and is_alone and isinstance(batches, DataLoader):
+        raise ConfigError(
+            f"{name} gives each process only its share of the data, so the processes must work "
+            "together. Pass a strategy over all devices, such as strategy=ex.Synchronous()."
+        )
+
+
+def evaluate(
+    model: Module,
+    metric_fn: Callable[[Any, Any], Any],
+    batches: Iterable[Any],
+    strategy: Strategy | None = None,
+) -> dict[str, float]:
+    """The metrics of `model.eval()` over all batches, each sample counted once.
+
+    `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s.
+    """
+    return measure(model, metric_fn, batches, strategy)

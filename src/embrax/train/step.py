@@ -1,0 +1,164 @@
+"""The train step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from embrax.core.arrays import as_dtype, available_dtype
+from embrax.core.checks import require_positive
+from embrax.core.errors import ConfigError
+from embrax.core.tracing import is_traced
+from embrax.parallel.batch import Rows, describe_batch, place_batch
+from embrax.parallel.devices import by_rows, replicated
+from embrax.parallel.strategies import Asynchronous, LocalSGD, Strategy, require_strategy
+from embrax.train import rules
+from embrax.train.engines import Work
+from embrax.train.objective import Objective
+from embrax.train.placement import place_state, shardings
+from embrax.train.plan import Plan
+from embrax.train.state import Moving, Still, TrainState
+
+_FIRST_SCALE, _LARGEST_SCALE, _GROWTH_INTERVAL = 2.0**15, 2.0**24, 2000
+
+
+def _rescaled(scaling: dict[str, Array], finite: Array) -> dict[str, Array]:
+    """Halves the loss scale after an overflow, and doubles it after a long run without one."""
+    streak = jnp.where(finite, scaling["streak"] + 1, 0)
+    factor = jnp.where(finite, jnp.where(streak >= _GROWTH_INTERVAL, 2.0, 1.0), 0.5)
+    scale = jnp.clip(scaling["scale"] * factor, 1.0, _LARGEST_SCALE)
+    return {"scale": scale, "streak": streak % _GROWTH_INTERVAL}
+
+
+class TrainStep:
+    """A compiled `(state, batch) -> (state, metrics)`. `make_train_step` makes one."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        strategy: Strategy | None,
+        accumulate: int,
+        compute_dtype: Any,
+        donate: bool,
+    ) -> None:
+        self._loss_fn, self._strategy, self._accumulate = loss_fn, strategy, accumulate
+        self._compute_dtype, self._donate = compute_dtype, donate
+        self._mesh = None if strategy is None else strategy._mesh
+        self._scales = compute_dtype is not None and compute_dtype == jnp.float16
+        self._settings = f"{strategy}, accumulate={accumulate}, compute_dtype={compute_dtype}"
+        self._programs: dict[Plan, Any] = {}
+        self._traces: list[tuple[Plan, str]] = []
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
+        return self._run(state, batch, None)[:2]
+
+    def lower(self, state: TrainState, batch: Any) -> Any:
+        """As `jax.jit(...).lower`, to inspect the program or its memory use."""
+        program, arguments = self._prepare(state, batch, None)
+        return program.lower(*arguments)
+
+    def _run(
+        self, state: TrainState, batch: Any, shares: tuple[int, ...] | None
+    ) -> tuple[TrainState, dict[str, Array], int]:
+        """Also gives the rows of the global batch."""
+        program, arguments = self._prepare(state, batch, shares)
+        moving, metrics = program(*arguments)
+        traced = is_traced(moving.step)
+        state._donated = self._donate and not traced
+        rows, _, still, _ = arguments
+        return TrainState(state._plan, moving, still, None if traced else self), metrics, rows.total
+
+    def _prepare(
+        self, state: TrainState, batch: Any, shares: tuple[int, ...] | None
+    ) -> tuple[Any, tuple[Rows, Moving, Still, Any]]:
+        if not isinstance(state, TrainState):
+            raise ConfigError(
+                f"A train step takes (state, batch), but its state is a {type(state).__name__}. "
+                "Make one with ex.TrainState.create(model, optimizer, rng)."
+            )
+        plan, moving = state._plan, state._alive()
+        batch, rows = place_batch(
+            batch, self._mesh, "taking a step", shares, model=plan.description, step=self._settings
+        )
+        if state._home is not self:
+            if self._scales != bool(moving.scaling):
+                fresh = {"scale": np.float32(_FIRST_SCALE), "streak": np.int32(0)}
+                scaling = jax.device_put(fresh) if self._scales else {}
+                state = TrainState(plan, moving._replace(scaling=scaling), state._still)
+            state = place_state(state, self._strategy)
+        program = self._programs.get(plan)
+        if program is None:
+            program = self._programs[plan] = self._compile(state)
+        return program, (rows, state._moving, state._still, batch)
+
+    def _compile(self, state: TrainState) -> Any:
+        options: dict[str, Any] = {}
+        layout = None
+        if self._strategy is not None:
+            mesh = self._strategy._mesh
+            layout, still = shardings(self._strategy, state._plan, state._moving, state._still)
+            options["in_shardings"] = layout, still, by_rows(mesh)
+            options["out_shardings"] = layout, replicated(mesh)
+        step = functools.partial(self._step, state._plan, layout)
+        step.__name__ = "train_step"  # type: ignore[attr-defined]
+        return jax.jit(step, static_argnums=0, donate_argnums=(1,) * self._donate, **options)
+
+    def _work(self, plan: Plan, rows: Rows, moving: Moving, still: Still, batch: Any) -> Work:
+        key = jax.random.fold_in(
+            jax.random.wrap_key_data(still.key, impl=plan.key_impl), moving.step
+        )
+        scale = moving.scaling.get("scale")
+        objective = Objective(self._loss_fn, plan, self._compute_dtype, still.fixed, key, scale)
+        return Work(objective, batch, rows, self._accumulate, self._mesh)
+
+    def _step(
+        self, plan: Plan, layout: Any, rows: Rows, moving: Moving, still: Still, batch: Any
+    ) -> tuple[Moving, dict[str, Array]]:
+        self._traces.append((plan, describe_batch(rows.unpadded(batch))))
+        strategy, work = self._strategy, self._work(plan, rows, moving, still, batch)
+        if isinstance(strategy, LocalSGD):
+            moving, means, finite = rules.local_sgd(strategy, work, moving)
+        elif isinstance(strategy, Asynchronous) and strategy.staleness:
+            moving, means, finite = rules.asynchronous(strategy, work, moving)
+        else:
+            moving, means, finite = rules.synchronous(strategy, work, moving, layout)
+        metrics = {name: mean.value for name, mean in means.items()} | {"skipped": ~finite}
+        if moving.scaling:
+            metrics["loss_scale"] = moving.scaling["scale"]
+            moving = moving._replace(scaling=_rescaled(moving.scaling, finite))
+        return moving._replace(step=moving.step + 1), metrics
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    strategy: Strategy | None = None,
+    accumulate: int = 1,
+    compute_dtype: DTypeLike | None = None,
+    donate: bool = False,
+) -> TrainStep:
+    """A jitted `(state, batch) -> (state, metrics)` that places the state and the batch itself.
+
+    `loss_fn(model, batch)` runs under `apply`. It returns a scalar mean, per-example losses or a
+    `Mean`, alone or as `(loss, {name: metric})`. `metrics` always has `"loss"` and `"skipped"`: a
+    step whose loss or gradient is not finite only advances `state.step`.
+
+    `accumulate=k` runs the batch as k slices in turn, for one update. `compute_dtype` casts
+    parameters and floating inputs for the forward pass; float16 brings dynamic loss scaling.
+    `donate=True` reuses the old state's memory, after which that state cannot be used.
+    """
+    if not callable(loss_fn):
+        raise ConfigError(f"loss_fn must be a function of (model, batch), but got {loss_fn!r}.")
+    require_strategy(strategy)
+    require_positive("accumulate", accumulate)
+    if compute_dtype is not None:
+        if not jnp.issubdtype(as_dtype(compute_dtype), jnp.floating):
+            raise ConfigError(
+                f"compute_dtype must be floating, such as jnp.bfloat16, but got {compute_dtype}."
+            )
+        compute_dtype = available_dtype(compute_dtype)
+    return TrainStep(loss_fn, strategy, int(accumulate), compute_dtype, bool(donate))
