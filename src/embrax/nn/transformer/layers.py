@@ -44,7 +44,7 @@ class TransformerEncoderLayer(Module):
 
     >>> import jax
     >>> layer = TransformerEncoderLayer(8, 2, 16).init(jax.random.key(0)).eval()
-    >>> layer(jax.numpy.ones((5, 3, 8)), is_causal=True).shape
+    >>> jax.jit(lambda layer, x: layer(x, is_causal=True))(layer, jax.numpy.ones((5, 3, 8))).shape
     (5, 3, 8)
     """
 

@@ -128,7 +128,8 @@ class Transformer(Module):
     too, is drawn by `init.xavier_uniform`.
 
     >>> model = Transformer(8, 2, 1, 1, 16).init(jax.random.key(0)).eval()
-    >>> model(jnp.ones((5, 8)), jnp.ones((3, 8)), tgt_is_causal=True).shape
+    >>> translate = jax.jit(lambda model, src, tgt: model(src, tgt, tgt_is_causal=True))
+    >>> translate(model, jnp.ones((5, 8)), jnp.ones((3, 8))).shape
     (3, 8)
     """
 

@@ -111,9 +111,11 @@ def _fused_jvp(plain: Attention, kernel: Attention, operands: Any, tangents: Any
         return jax.tree.map(jnp.add, pair[0], _unless_batched(*pulls, pair[1], *operands)), pair[1]
 
     output = _fused(plain, kernel, *operands)
+    # Transposing the solve needs all its inputs to depend on a tangent, those that are zero too.
+    zero = jnp.where(False, sum(tangent[0, 0, 0, 0] for tangent in tangents), 0)
     _, tangent = jax.lax.custom_linear_solve(
         functools.partial(shear, -1),
-        (tangents, jnp.zeros_like(output)),
+        jax.tree.map(lambda x: x + zero, (tangents, jnp.zeros_like(output))),
         solve=lambda _, pair: shear(1, pair),
         transpose_solve=transposed,
     )

@@ -32,8 +32,8 @@ def rotary_embedding(
     `positions` is `(L,)`, or `(N, L)` for a batch on the first axis, and counts from 0 by
     default. `offset`, a number or `(N,)`, is added to it.
 
-    >>> rotary_embedding(jnp.array([[1.0, 0.0]]), offset=math.pi / 6).round(3)
-    Array([[0.86600006, 0.5       ]], dtype=float32)
+    >>> rotary_embedding(jnp.array([[1.0, 0.0]]), offset=1)  # cos(1), sin(1)
+    Array([[0.5403..., 0.8414...]], dtype=float32)
     """
     input = as_array(input)
     if not is_floating(input):
