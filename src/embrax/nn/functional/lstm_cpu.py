@@ -63,13 +63,14 @@ def _tuned_lstm_jvp(reverse: bool, primals: Any, tangents: Any) -> Any:
     d_rows = d_input.reshape(steps * batch, features)
     driven = d_weight @ rows.T + weight[:, :features] @ d_rows.T + d_bias[:, None]
     driven = driven.reshape(len(weight), steps, batch).swapaxes(0, 1)
-    recurrent = weight[:, features:]
+    # Transposed here, the backward loop's product is a plain one, which XLA's best kernel needs.
+    recurrent = weight[:, features:].T
 
     # Without the checkpoint, JAX would store every factor below in a loop of its own.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def advance(old: Any, row: Any) -> Any:
         (dh, dc), (dz, (i, f, g, o, before), live) = old, row
-        di, df, dg, do = jnp.split(dz + recurrent @ dh, 4)
+        di, df, dg, do = jnp.split(dz + jnp.einsum("hg,hn->gn", recurrent, dh), 4)
         squashed = jnp.tanh(f * before + i * g)
         dc = f * dc + g * i * (1 - i) * di + before * f * (1 - f) * df + i * (1 - g * g) * dg
         dh = squashed * o * (1 - o) * do + o * (1 - squashed * squashed) * dc

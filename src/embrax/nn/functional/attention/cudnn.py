@@ -68,7 +68,7 @@ def attention(
     return _fused(plain, functools.partial(_kernel, is_causal, scale), *operands)
 
 
-def _kernel(is_causal: bool, scale: float | None, *operands: Array) -> Array:
+def _kernel(is_causal: bool, scale: Any, *operands: Array) -> Array:
     query, key, value = (x.swapaxes(1, 2) for x in operands)
     scale = None if scale is None else float(scale)
     output = jax.nn.dot_product_attention(

@@ -64,7 +64,8 @@ def scaled_dot_product_attention(
 
     if attn_mask is None and not dropout_p and cudnn.fits(query, key, value, is_causal, scale):
         fused = functools.partial(cudnn.attention, plain, is_causal, scale)
-        return jax.lax.platform_dependent(query, key, value, cuda=fused, default=plain)
+        output: Array = jax.lax.platform_dependent(query, key, value, cuda=fused, default=plain)
+        return output
     return plain(query, key, value)
 
 
