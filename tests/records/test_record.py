@@ -82,9 +82,9 @@ def test_models_are_equal_after_one_loads_the_other(make, transfer):
 @pytest.mark.parametrize(
     ("saved", "wanted", "message"),
     [
-        (Basic, Twin, "item is a Twin in the model, a Basic in the record"),
-        (lambda: Box(Basic()), lambda: Box(Twin()), r"item\.item is a Twin .* a Basic"),
-        (lambda: Box(Basic()), lambda: OtherBox(Basic()), "item is a OtherBox .* a Box"),
+        (Basic, Twin, "item is Twin in the model, Basic in the record"),
+        (lambda: Box(Basic()), lambda: Box(Twin()), r"item\.item is Twin .* Basic"),
+        (lambda: Box(Basic()), lambda: OtherBox(Basic()), "item is OtherBox .* Box"),
     ],
 )
 def test_one_variant_refuses_the_record_of_another(saved, wanted, message, transfer):
@@ -98,8 +98,18 @@ def test_classes_are_checked_through_prefix_and_rename(transfer):
     source = Box({"old": Basic()}).init(KEY)
     options = {"prefix": "item.", "rename": {"^old": "item"}}
     assert ex.is_initialized(transfer(source, Box(Basic()), **options))
-    with pytest.raises(ex.RecordError, match="item is a Twin"):
+    with pytest.raises(ex.RecordError, match="item is Twin"):
         transfer(source, Box(Twin()), **options)
+
+
+def test_containers_take_each_others_records(transfer):
+    source = Box(nn.ModuleList([Basic(), Basic()])).init(KEY)
+    assert_holds(transfer(source, Box(nn.Stack([Basic(), Basic()]))), arrays_of(source))
+
+
+def test_a_data_parallel_wrapper_leaves_no_trace(transfer):
+    source = Box(ex.DataParallel(Basic())).init(KEY)
+    assert_holds(transfer(source, Box(Basic())), arrays_of(source))
 
 
 def test_the_root_class_may_differ(transfer):

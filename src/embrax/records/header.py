@@ -144,8 +144,8 @@ def _counts(values: object) -> bool:
 
 
 def _entry(name: str, field: Any, file: str) -> Entry:
-    keys = ("dtype", "shape", "data_offsets")
-    code, shape, span = map(field.get, keys) if isinstance(field, dict) else (None, None, None)
+    given: dict[str, Any] = field if isinstance(field, dict) else {}
+    code, shape, span = (given.get(key, ()) for key in ("dtype", "shape", "data_offsets"))
     if not (isinstance(code, str) and _counts(shape) and _counts(span) and len(span) == 2):
         raise damaged(file, f"its header gives no valid dtype, shape and offsets for {name!r}")
     if code not in DTYPES:

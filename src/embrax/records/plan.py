@@ -23,6 +23,9 @@ from embrax.records.mismatch import Mismatch
 from embrax.records.record import class_names, saved_leaves
 from embrax.records.source import Source
 
+_CONTAINERS = {"Sequential", "ModuleList", "ModuleDict", "Stack"}
+"""These only hold layers, as a plain list or dict does, so each takes another's record."""
+
 
 class Options(NamedTuple):
     strict: bool
@@ -78,16 +81,7 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
         if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
             fills.setdefault(name, (leaf, []))
     if options.check_types:
-        theirs = move_classes(source.classes, names)
-        faults += [
-            (
-                "class",
-                f"{path} is a {mine} in the model, a {theirs[path]} in the record"
-                "  (if that is meant, pass check_types=False)",
-            )
-            for path, mine in class_names(model).items()
-            if path and theirs.get(path, mine) != mine
-        ]
+        faults += _class_faults(class_names(model), move_classes(source.classes, names))
 
     mismatch = Mismatch(
         missing={
@@ -105,6 +99,15 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
         raise RecordError(f"{source.label} does not fit {owner}:\n{mismatch.lines()}{advice}")
     warning = f"{source.label} was loaded into {owner} only in part:\n" if partial else None
     return Plan(model, list(fills.values()), warning and warning + mismatch.lines())
+
+
+def _class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[tuple[str, str]]:
+    hint = "  (if that is meant, pass check_types=False)"
+    return [
+        ("class", f"{path} is {name} in the model, {theirs[path]} in the record{hint}")
+        for path, name in mine.items()
+        if path and theirs.get(path, name) != name and not {name, theirs[path]} <= _CONTAINERS
+    ]
 
 
 def _shape_faults(

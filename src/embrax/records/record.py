@@ -36,14 +36,16 @@ class Record(Mapping[str, Any]):
         return f"Record({shapes})"
 
 
-jax.tree_util.register_pytree_with_keys(
-    Record,
-    lambda record: (
-        [(jax.tree_util.DictKey(path), array) for path, array in record.items()],
-        (tuple(record), tuple(record.classes.items())),
-    ),
-    lambda keys, arrays: Record(dict(zip(keys[0], arrays, strict=True)), dict(keys[1])),
-)
+def _flatten(record: Record) -> tuple[list[tuple[Any, Any]], Any]:
+    children = [(jax.tree_util.DictKey(path), array) for path, array in record.items()]
+    return children, (tuple(record), tuple(record.classes.items()))
+
+
+def _unflatten(names: Any, arrays: Any) -> Record:
+    return Record(dict(zip(names[0], arrays, strict=True)), dict(names[1]))
+
+
+jax.tree_util.register_pytree_with_keys(Record, _flatten, _unflatten)
 
 
 def saved_leaves(model: Node) -> dict[str, Leaf]:
