@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 4)
+    os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # For the processes that tests start.
 
 # The suite's time is nearly all compilation of tiny programs.
 QUICK_FLAGS = [

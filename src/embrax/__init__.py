@@ -68,3 +68,5 @@ from embrax.train.fitting import FitResult as FitResult, fit as fit
 from embrax.train.history import History as History
 from embrax.train.state import TrainState as TrainState
 from embrax.train.step import make_train_step as make_train_step
+
+from embrax import models as models  # isort: skip

@@ -27,7 +27,8 @@ def blame(node: Node, kind: type[E], predicate: str) -> E:
 
 
 def _attach(error: E, node: Node, detail: str) -> E:
-    error.__dict__["_culprit"] = node, detail
+    # Under apply the path is known. Otherwise each enclosing call finds a longer part of it.
+    error.__dict__["_culprit"] = None if open_binding(node) else (node, detail)
     error.args = (describe(node) + detail,)
     return error
 
@@ -39,7 +40,7 @@ def _locate(error: EmbraxError, caller: Node) -> None:
                 error.args = not_initialized(f"{leaf.path} of {type(caller).__name__}").args
     elif "_culprit" not in error.__dict__:
         _attach(error, caller, f": {error}")
-    else:
+    elif error.__dict__["_culprit"]:
         node, detail = error.__dict__["_culprit"]
         error.args = (describe(node, caller) + detail,)
 

@@ -66,9 +66,16 @@ def replace(model: N, changes: Mapping[str, Any]) -> N:
         for outer in (".".join(parts[:end]) for end in range(1, len(parts))):
             if outer in pending:
                 raise ConfigError(f"{path} lies inside {outer}. Replace them in two calls.")
-    model = _replace(model, pending)
-    check_tree(model)
     kept = {a: s for a, s in links.items() if not any(is_under(a, path) for path in pending)}
+    before, model = model, _replace(model, pending)
+    check_tree(model)
+    old, new = ({x.path: x.value.shape for x in leaves(m) if kept} for m in (before, model))
+    for alias, source in kept.items():
+        if source not in pending and new.get(source, old[source]) != old[source]:
+            raise ShapeError(
+                f"{alias} is tied to {source}, whose shape would go from {old[source]} to "
+                f"{new[source]}. Replace the module that holds {alias} as well, and tie again."
+            )
     return retie(model, kept) if links else rebuild(model)
 
 

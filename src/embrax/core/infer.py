@@ -50,7 +50,7 @@ class Unsized(Node):
 
 def plain_class(module: Node) -> type:
     """The module's class, or for an `nn.Lazy*` layer the class that it becomes."""
-    return type(module._sized(1) if isinstance(module, Unsized) else module)
+    return next(cls for cls in type(module).__mro__ if not issubclass(cls, Unsized))
 
 
 def _still_unsized(layer: Node) -> ConfigError:

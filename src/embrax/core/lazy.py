@@ -75,12 +75,15 @@ class Placeholder:
 
     @property
     def size(self) -> int:
+        self._require_sized()
+        return math.prod(self.shape)
+
+    def _require_sized(self) -> None:
         if not self.is_sized:
             raise ConfigError(
                 f"A size of the shape {self.shape} is still to be inferred. "
                 "Call model.init(key, example_input), or load a record, first."
             )
-        return math.prod(self.shape)
 
     def then(self, step: Callable[[Array], Array] | np.dtype[Any]) -> "Placeholder":
         """This placeholder with a map or a cast added to its recipe."""
@@ -91,6 +94,7 @@ class Placeholder:
 
     def materialize(self, key: Array) -> Array:
         """Runs the recipe. A sharded array is made in its shards, never whole on one device."""
+        self._require_sized()
         if self.placement is None:
             return self._compute(key)
         if len(getattr(self.placement, "device_set", ())) > 1:
@@ -110,6 +114,13 @@ class Placeholder:
             is_cast = isinstance(step, np.dtype)
             value = value.astype(available_dtype(step)) if is_cast else jnp.asarray(step(value))  # type: ignore[arg-type, operator]
         return value
+
+    def __deepcopy__(self, memo: object) -> "Placeholder":
+        return dataclasses.replace(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Devices cannot be pickled. As for an array, the copy goes to the default one.
+        return Placeholder, (self.drawn_shape, self.drawn_dtype, self.init, None, self.steps)
 
     def __repr__(self) -> str:
         sizes = ",".join("?" if size is None else str(size) for size in self.shape)

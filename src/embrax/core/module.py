@@ -19,6 +19,7 @@ from embrax.core.paths import stable_hash
 from embrax.core.random import as_key, fold_in
 from embrax.core.read import read_field
 from embrax.core.summary import render
+from embrax.core.tie import tie
 
 _RESERVED = ("init", "train", "eval", "training", "_layout", "_children", "_roles", "_inline")
 
@@ -63,9 +64,12 @@ def _finish(module: "Module") -> None:
             "Assign every declared field (None will do), or give it a default."
         )
     layout, children = classify(cls, {name: getattr(module, name) for name in cls._roles})
+    pending_ties = module.__dict__.get("_pending_ties", ())
     module.__dict__.clear()
     module.__dict__.update(_layout=layout, _children=children)
     check_tree(module)
+    for path, source in pending_ties:
+        module.__dict__.update(tie(module, path, to=source).__dict__)
 
 
 def _declare(cls: Any) -> None:
@@ -144,7 +148,6 @@ class Module(Node, metaclass=_ModuleMeta):
             if not isinstance(leaf.value, Placeholder):
                 return leaf.value
             try:
-                _ = leaf.value.size
                 return leaf.value.materialize(fold_in(key, *stable_hash(leaf.path)))
             except EmbraxError as error:
                 raise type(error)(f"{leaf.path}: {error}") from None

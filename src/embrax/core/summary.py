@@ -26,7 +26,8 @@ def render(node: Node) -> str:
     for key, value, _ in members(node):
         nested |= isinstance(value, Node)
         text = render(value) if isinstance(value, Node) else _short(value)
-        parts.append(f"{key}={'frozen ' if key in layout.frozen else ''}{text}")
+        text = f"frozen {text}" if key in layout.frozen else text
+        parts.append(f"{key}={text}" if key else text)
     if not layout.training:
         parts.append("training=False")
     if not nested:

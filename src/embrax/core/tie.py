@@ -24,9 +24,13 @@ def tie(model: N, path: str, *, to: str) -> N:
     """A copy in which the parameter at `path` reads the one at `to`.
 
     There is then one leaf, and its gradient is the sum over both uses. Given two modules, `tie`
-    ties each parameter of the first to its namesake in the second.
+    ties each parameter of the first to its namesake in the second. In an `__init__`,
+    `tie(self, ...)` takes effect when the module is finished.
     """
     require_module("ex.tie", model)
+    if "_layout" not in model.__dict__:
+        model.__dict__.setdefault("_pending_ties", []).append((path, to))
+        return model
     links, held = ties(model), {leaf.path: leaf for leaf in leaves(model)}
     names = [*(name for name, leaf in held.items() if leaf.kind != "constant"), *links]
     ends = [sorted(name[len(end) :] for name in names if is_under(name, end)) for end in (path, to)]

@@ -35,9 +35,10 @@ def varying_axes(*trees: Any) -> frozenset[Any]:
 
 def vary(tree: Any, axes: frozenset[Any]) -> Any:
     """Marks every leaf as varying over `axes`, as `check_vma` asks of a scan's first carry."""
+    manual = axes & set(jax.sharding.get_abstract_mesh().manual_axes)  # Not those of a vmap.
 
     def mark(leaf: Any) -> Any:
-        missing = axes - varying_axes(leaf)
+        missing = manual - varying_axes(leaf)
         return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree)

@@ -64,7 +64,12 @@ def _truncated(
     key: Array, shape: tuple[int, ...], dtype: Any, mean: float, std: float, a: float, b: float
 ) -> Any:
     low, high = (math.erf((end - mean) / (std * math.sqrt(2))) for end in (a, b))
-    standard = random.erf_inv(_uniform(key, shape, dtype, low, high))
+    # XLA regroups products with a constant, which changes no bit only for a power of two.
+    steps = 2**23
+    whole = (
+        _uniform(key, shape, dtype, low * steps, high * steps).round().clip(1 - steps, steps - 1)
+    )
+    standard = random.erf_inv(random.affine(whole, 1 / steps))
     return random.affine(standard, std * math.sqrt(2), mean).clip(a, b)
 
 

@@ -74,7 +74,8 @@ def copy_array(leaf: Any) -> Array:
     """A copy with a definite dtype, which donating leaves the original alone."""
     if _is_plain(leaf):
         return jax.device_put(np.array(leaf))  # type: ignore[no-any-return]
-    return jnp.array(leaf, dtype=leaf.dtype, copy=True) if leaf.weak_type else leaf.copy()
+    is_weak = getattr(leaf, "weak_type", False)
+    return jnp.array(leaf, dtype=leaf.dtype, copy=True) if is_weak else leaf.copy()
 
 
 def _stack(leaves: list[Any], axis: int) -> Array:

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import embrax as ex
+from embrax import nn
+from tests.support import KEY, assert_close, examples, new_state, regress, run_steps
+
+X = examples(8)["x"]
+
+
+def blocks(count=4):
+    return [nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()) for _ in range(count)]
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.parametrize("strategy", [None, ex.Synchronous()])
+def test_a_stack_trains_as_a_list_of_its_blocks_does(remat, strategy):
+    def trained(model):
+        state = new_state(ex.freeze(model, "0").init(KEY), optax.lars(1.0))
+        step = ex.make_train_step(regress, strategy)
+        return ex.to_record(run_steps(step, state, [examples(8)] * 2)[0].model)
+
+    stacked, listed = trained(nn.Stack(blocks(), remat=remat)), trained(nn.Sequential(*blocks()))
+    assert list(stacked) == list(listed)
+    assert_close(stacked, listed)
+
+
+def test_the_forward_program_does_not_grow_with_depth():
+    def products(count):
+        model = nn.Stack(blocks(count)).init(KEY).eval()
+        return str(jax.make_jaxpr(model)(X)).count("dot_general")
+
+    assert products(2) == products(20) == 1
+
+
+def test_each_block_draws_its_own_mask():
+    output, _ = ex.apply(nn.Stack(nn.Dropout() for _ in range(3)), jnp.ones(4000), rng=KEY)
+    assert abs((output != 0).mean() - 1 / 8) < 0.03
+
+
+def test_blocks_that_differ_or_change_the_type_still_run_in_order():
+    def layers():
+        return [nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2)]
+
+    x = X.astype(np.float16)
+    assert_close(nn.Stack(layers()).init(KEY)(x), nn.Sequential(*layers()).init(KEY)(x))
+
+
+def test_further_arguments_reach_every_block():
+    class Add(ex.Module):
+        def __call__(self, x, y, *, times):
+            return x + times * y
+
+    assert nn.Stack([Add(), Add(), Add()])(jnp.array(1.0), jnp.array(2.0), times=10) == 61
+
+
+def test_errors_name_a_block():
+    with pytest.raises(ex.ShapeError, match=r"0\.0 \(Linear\) takes 3"):
+        ex.apply(nn.Stack(blocks()).init(KEY), jnp.ones((2, 5)))
+    with pytest.raises(ex.ConfigError, match="no values yet"):
+        nn.Stack(blocks()).eval()(X)

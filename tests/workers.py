@@ -1,0 +1,116 @@
+"""What the launcher's tests run in each worker: `workers.py SCENARIO FOLDER`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import embrax as ex
+
+ex.init_processes()
+
+from tests.support import batchnorm_net, classify, examples, new_state  # noqa: E402
+
+RANK = jax.process_index()
+
+
+class Logged:
+    """A dataset that notes which samples were read."""
+
+    def __init__(self):
+        self.data, self.read = examples(19), []
+
+    def __len__(self):
+        return 19
+
+    def __getitem__(self, index):
+        self.read.append(int(index))
+        return {name: x[index] for name, x in self.data.items()}
+
+
+def hits(model, batch):
+    return {"accuracy": ex.metrics.accuracy(model(batch["x"]), batch["y"])}
+
+
+def train_all(folder):
+    """The last batch has 3 rows, which neither the processes nor the devices divide."""
+    dataset, scores = Logged(), {}
+    runs = {
+        "synchronous": (ex.Synchronous(devices=4), dataset),
+        "sharded": (ex.Sharded(4), examples(19)),
+        "asynchronous": (ex.Asynchronous(devices=4), examples(19)),
+        "local": (ex.LocalSGD(2, 4), examples(17)),
+    }
+    for name, (strategy, data) in runs.items():
+        model = batchnorm_net() if name != "local" else batchnorm_net()[::3]
+        options = {"strategy": strategy, "checkpoint_dir": folder / name, "progress": False}
+        for steps in (2, 3):
+            loader = ex.DataLoader(data, 8, shuffle=True, prefetch=0)
+            result = ex.fit(
+                new_state(model, optax.sgd(0.1, 0.9)), classify, loader, steps=steps, **options
+            )
+        ex.save(result.state.model, folder / f"{name}.safetensors")
+        scores[name] = ex.evaluate(
+            result.state.model, hits, ex.DataLoader(examples(9), 8), strategy
+        )
+    (folder / f"{RANK}.json").write_text(json.dumps({"read": dataset.read, "scores": scores}))
+
+
+def disagree(folder):
+    def attempt(name, fn):
+        try:
+            fn()
+        except ex.ConfigError as error:
+            print(f"{name}: {error}")
+
+    step, state = ex.make_train_step(classify, ex.Synchronous()), new_state(batchnorm_net())
+    narrow = {"x": np.ones((4, 3 - RANK), np.float32), "y": np.zeros(4, int)}
+    other = batchnorm_net()[: 4 - RANK]
+    shifted = ex.map_params(batchnorm_net(), lambda _, x: x + RANK)
+    loader = ex.DataLoader(examples(8), 4)
+    attempt("shape", lambda: step(state, narrow))
+    attempt("model", lambda: step(new_state(other), examples(4)))
+    attempt("weights", lambda: step(new_state(shifted), examples(4)))
+    attempt(
+        "steps", lambda: ex.fit(state, classify, loader, steps=1 + RANK, strategy=ex.Synchronous())
+    )
+    attempt("alone", lambda: ex.fit(state, classify, loader, steps=1))
+    for _ in range(1 + RANK):
+        state, _ = step(state, examples(4))
+
+
+def survive(folder):
+    class Kill(ex.callbacks.Callback):
+        def on_step(self, run):
+            if (RANK, run.step, os.environ["EMBRAX_RESTART"]) == (1, 8, "0"):
+                print(f"killed at {time.time()}")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    class Terminate(ex.callbacks.Callback):
+        def on_step(self, run):
+            if (RANK, run.step) == (1, 3):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def run(name, *callbacks):
+        state = new_state(batchnorm_net(0.3), optax.adam(0.05))
+        options = {"checkpoint_dir": folder / name, "checkpoint_every": 3, "callbacks": callbacks}
+        loader = ex.DataLoader(examples(40), 8, shuffle=True)
+        result = ex.fit(
+            state, classify, loader, steps=12, strategy=ex.Synchronous(), log_every=4, **options
+        )
+        ex.save(result.state.model, folder / f"{name}.safetensors")
+        print(f"{name}: {result.stop_reason} at {result.steps}")
+
+    run("broken", Kill())
+    run("unbroken")
+    run("signalled", Terminate())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
