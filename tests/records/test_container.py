@@ -123,6 +123,20 @@ def test_a_damaged_file_is_refused_or_loads_whole(tmp_path, target, raw):
     assert_holds(loaded, net_arrays())
 
 
+def test_large_tensors_load_side_by_side_and_are_checked(tmp_path):
+    model = ex.nn.Sequential(*(ex.nn.Linear(700, 800, bias=False) for _ in range(3)))
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.random((800, 700), np.float32) for name in ex.params(model)}
+    ex.save(arrays, tmp_path / "file")
+    assert_holds(ex.load(model, tmp_path / "file"), arrays)
+    with open(tmp_path / "file", "r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    for target in (model, ex.cast(model, "float16")):
+        with pytest.raises(ex.RecordError, match=r"2\.weight does not match its checksum"):
+            ex.load(target, tmp_path / "file")
+
+
 def test_a_file_that_shrinks_while_open_is_refused(tmp_path):
     write_tensors(tmp_path / "file", {"a": np.ones(100_000)}, {})
     with open_tensors(tmp_path / "file") as file:

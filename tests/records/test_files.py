@@ -28,7 +28,9 @@ def sharded(tmp_path):
     shard_of = {name: f"{name.partition('.')[0]}.safetensors" for name in net_arrays()}
     for shard in set(shard_of.values()):
         save_file({k: v for k, v in net_arrays().items() if shard_of[k] == shard}, tmp_path / shard)
-    (tmp_path / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    (tmp_path / INDEX).write_text(
+        json.dumps({"metadata": {"loss": np.nan}, "weight_map": shard_of})
+    )
     return tmp_path
 
 
@@ -140,6 +142,7 @@ BAD_FILES = {
     "html": (b"\n<!DOCTYPE html><html><title>404</title></html>", "HTML"),
     "server-message": (b'{"error": "Invalid username or password."}', "not an index.*Invalid"),
     "text": (b"Entry not found", "not a file of weights.*Entry not found"),
+    "fenced-json": (b"```json\n{}\n```", "not a file of weights.*```json"),
     "stub": (b"\x10\x00\x00", "truncated"),
     "gzip": (b"\x1f\x8b\x08" + bytes(20), "compressed archive"),
     "npy": (b"\x93NUMPY\x01\x00", "one .npy array"),

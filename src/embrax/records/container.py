@@ -118,9 +118,10 @@ def _write(
 
 
 class TensorFile(Source):
-    """An open safetensors file. Several threads may read from it at once."""
+    """An open safetensors file."""
 
     metadata: dict[str, str]
+    is_thread_safe = True
 
     def __init__(self, stream: BinaryIO, label: str) -> None:
         self._stream, self._lock, self.label = stream, threading.Lock(), label

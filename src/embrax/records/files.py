@@ -28,6 +28,7 @@ class _Gathered(Source):
         self, label: str, places: Mapping[str, tuple[Source, str]], classes: Mapping[str, str]
     ) -> None:
         self.label, self._places, self.classes = label, places, classes
+        self.is_thread_safe = all(source.is_thread_safe for source, _ in places.values())
         self.shapes = {name: source.shapes[key] for name, (source, key) in places.items()}
         self.dtypes = {name: source.dtypes[key] for name, (source, key) in places.items()}
 

@@ -1,5 +1,7 @@
 """Moving tensors from a source to the devices that a model's leaves are on."""
 
+import collections
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,20 +14,35 @@ from embrax.core.node import Leaf, N, set_leaves
 from embrax.core.tracing import is_traced
 from embrax.records.convert import cast_checked
 from embrax.records.plan import Plan, Read
-from embrax.records.source import HostArray, Source, aligned_empty
+from embrax.records.source import BLOCK_BYTES, HostArray, Source, aligned_empty
+
+_READERS = 2  # One computes a checksum while the other reads.
 
 
 def fill(plan: Plan[N], source: Source) -> N:
-    values = {}
-    for leaf, reads in plan.fills:
-        dtype = available_dtype(leaf.value.dtype)
-        if not reads:
-            if isinstance(leaf.value, Placeholder):
-                values[leaf.path] = _place(np.zeros(leaf.value.shape, dtype), leaf)
-        elif (tracer := source.traced(reads[0].key)) is not None:
-            values[leaf.path] = (tracer.T if reads[0].transposed else tracer).astype(dtype)
-        else:
-            values[leaf.path] = _place(_fetch(source, reads, dtype), leaf)
+    values: dict[str, Any] = {}
+    pending: collections.deque[tuple[Leaf, Future[HostArray]]] = collections.deque()
+
+    def settle(keep: int) -> None:
+        # JAX's default device and 64-bit mode are per thread, so arrays are placed from this one.
+        while len(pending) > keep:
+            leaf, fetched = pending.popleft()
+            values[leaf.path] = _place(fetched.result(), leaf)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        for leaf, reads in plan.fills:
+            dtype = available_dtype(leaf.value.dtype)
+            if not reads:
+                if isinstance(leaf.value, Placeholder):
+                    values[leaf.path] = _place(np.zeros(leaf.value.shape, dtype), leaf)
+            elif (tracer := source.traced(reads[0].key)) is not None:
+                values[leaf.path] = (tracer.T if reads[0].transposed else tracer).astype(dtype)
+            elif source.is_thread_safe and leaf.value.size * dtype.itemsize >= BLOCK_BYTES:
+                pending.append((leaf, pool.submit(_fetch, source, reads, dtype)))
+                settle(keep=_READERS - 1)
+            else:
+                values[leaf.path] = _place(_fetch(source, reads, dtype), leaf)
+        settle(keep=0)
     return set_leaves(plan.model, values)
 
 

@@ -50,7 +50,7 @@ def sniff(path: Path) -> Literal["safetensors", "zip", "pickle", "json"]:
             raise RecordError(f"{path} is {what}")
     if re.match(rb"\s*\{[^\0]{8}", text) or text.strip() == b"{}":
         return "json"
-    if head[8:9] == b"{":
+    if head[8:9] == b"{" and b"\0" in head[:8]:
         return "safetensors"
     raise RecordError(
         f"{path} is truncated, damaged or not a file of weights: it starts with {head[:32]!r}. "

@@ -34,6 +34,7 @@ class Source:
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, np.dtype[Any]]
     classes: Mapping[str, str] = {}
+    is_thread_safe = False
 
     def blocks(self, name: str) -> Iterator[tuple[slice, HostArray]]:
         """The rows of a tensor, a few at a time. A block is good until the next one is asked for.
