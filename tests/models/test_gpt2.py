@@ -165,7 +165,7 @@ def test_a_transformers_folder_loads_in_eval_mode(prefix, tmp_path):
 
 def test_our_own_file_loads_beside_a_config(model, tmp_path):
     ex.save(model, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG), encoding="utf-8-sig")
+    (tmp_path / "config.JSON").write_text(json.dumps(CONFIG), encoding="utf-8-sig")
     loaded = GPT2.from_pretrained(str(tmp_path), dtype="float16")
     expected = {path: value.astype(np.float16) for path, value in WEIGHTS.items()}
     np.testing.assert_equal(jax.device_get(ex.params(loaded)), expected)
@@ -182,6 +182,8 @@ def test_our_own_file_loads_beside_a_config(model, tmp_path):
         {"quantization_config": {"bits": 4}},
         {"n_head": "2"},
         {"n_head": None},
+        {"layer_norm_epsilon": None},
+        {"layer_norm_epsilon": float("inf")},
     ],
     ids=str,
 )

@@ -98,7 +98,7 @@ class GPT2(ex.Module):
     wte: nn.Embedding
     wpe: nn.Embedding
     drop: nn.Dropout
-    h: nn.ModuleList
+    h: nn.Stack
     ln_f: nn.LayerNorm
     lm_head: nn.Linear
     eos_token_id: int | None
@@ -147,7 +147,7 @@ class GPT2(ex.Module):
 
         self.wte, self.wpe = _embedding(vocab_size, n_embd), _embedding(n_positions, n_embd)
         self.drop = nn.Dropout(dropout if embd_dropout is None else embd_dropout)
-        self.h = nn.ModuleList(block() for _ in range(n_layer))
+        self.h = nn.Stack(block() for _ in range(n_layer))
         self.ln_f = nn.LayerNorm(n_embd, layer_norm_epsilon)
         self.lm_head = ex.replace(_linear(n_embd, vocab_size), {"bias": None})
         self.eos_token_id = eos_token_id
@@ -163,9 +163,7 @@ class GPT2(ex.Module):
         positions = jnp.arange(length) if mask is None else positions_of(mask)
         visible = None if mask is None else mask[..., None, None, :]
         x = self.drop(self.wte(input_ids) + self.wpe(positions))
-        for block in self.h:
-            x = block(x, visible)
-        return self.ln_f(x)
+        return self.ln_f(self.h(x, visible))
 
     def __call__(self, input_ids: Array, attention_mask: Array | None = None) -> Array:
         return self.lm_head(self.features(input_ids, attention_mask))

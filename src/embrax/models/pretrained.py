@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -41,21 +42,20 @@ class Pretrained:
         )
         if not self.is_local and not is_name:
             raise FileNotFoundError(f"There is no folder {self.name}.")
-        self.config_file = (
-            self.folder / "config.json" if self.is_local else self._download("config.json")
-        )
+        self.config_file = self._local_config() if self.is_local else self._download("config.json")
         self.config = _read_json(self.config_file)
         self.require("quantization_config", None)
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """A setting of type `kind`. `null` counts as absent."""
-        value = self.config.get(key)
-        if value is None:
-            if default is _REQUIRED:
-                raise ex.ConfigError(f"{self.config_file} does not give {key!r}. Add it.")
-            return default
-        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            expected = getattr(kind, "__name__", kind)
+        """A setting of type `kind`. It may be `null` only where the default is `None`."""
+        value = self.config.get(key, default)
+        if value is _REQUIRED:
+            raise ex.ConfigError(f"{self.config_file} does not give {key!r}. Add it.")
+        if value is default:
+            return value
+        is_finite = not isinstance(value, float) or math.isfinite(value)
+        if not isinstance(value, kind) or isinstance(value, bool) or not is_finite:
+            expected = getattr(kind, "__name__", "a finite number")
             raise ex.ConfigError(
                 f"{self.config_file} gives {key!r} as {value!r}, but it must be {expected}."
             )
@@ -88,6 +88,10 @@ class Pretrained:
             if re.fullmatch(r"\w[\w.-]*", shard):  # ex.load says what is wrong with the others.
                 self._download(shard)
         return file
+
+    def _local_config(self) -> Path:
+        named = (file for file in self.folder.iterdir() if file.name.lower() == "config.json")
+        return max(named, default=self.folder / "config.json")
 
     def _download(self, name: str) -> Path:
         try:
