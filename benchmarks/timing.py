@@ -33,8 +33,8 @@ def interleaved(contestants, rounds=9, seconds=0.3):
         for _ in range(count):
             result = call()
         jax.block_until_ready(result)
-        if hasattr(result, "item"):
-            result.item()
+        if hasattr(result, "cpu"):
+            result.cpu()
         return (time.perf_counter() - start) / count
 
     counts = {}

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -16,7 +16,7 @@ from embrax.demo.model import DigitNet, loss_fn, metric_fn
 from embrax.train.folder import require_writable
 from embrax.train.history import import_extra
 
-_STRATEGIES = {
+_STRATEGIES: dict[str, Callable[[str], ex.Strategy]] = {
     "sync": lambda reduce: ex.Synchronous(reduce),
     "jit": lambda reduce: ex.Synchronous(reduce, engine="jit"),
     "local": lambda reduce: ex.LocalSGD(sync_every=4),

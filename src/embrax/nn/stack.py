@@ -54,7 +54,9 @@ class Stack(_Ordered):
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         def call(block: Any, x: Any) -> Any:
-            once = lambda x: block(x, *args, **kwargs)  # noqa: E731
+            def once(x: Any) -> Any:
+                return block(x, *args, **kwargs)
+
             return remat(once)(x) if self.remat else once(x)
 
         others = jax.tree.leaves((args, kwargs), is_leaf=lambda x: isinstance(x, Module))
@@ -100,7 +102,7 @@ def _scan(call: Callable[[Any, Any], Any], blocks: list[Module], x: Any, axes: A
     def body(x: Any, layer: Any) -> Any:
         arrays, key, _ = layer
         block = jax.tree.unflatten(flat[0][1], arrays)
-        written = {}
+        written: dict[str, Any] = {}
         if first:
             y, written, dependent = run(block, lambda bound: call(bound, x), key, first.path)
             first.cell.shard_dependent |= dependent

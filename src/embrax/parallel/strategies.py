@@ -87,7 +87,7 @@ class LocalSGD(Strategy):
     @functools.cached_property
     def _mesh(self) -> Mesh:
         # Under another name, BatchNorm and the losses do not look across the replicas.
-        return make_mesh(self.devices, "local_replica")
+        return make_mesh(resolve_devices(self.devices), "local_replica")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ def shardings(strategy: Strategy, plan: Plan, moving: Moving, still: Still) -> t
     step, scaling = all_on(replicated(mesh), (moving.step, moving.scaling))
     return Moving(*parts, step, all_on(by_rows(mesh), moving.slot), scaling), Still(
         each(still.fixed), step
-    )  # type: ignore[call-arg]
+    )
 
 
 def _with_slot(moving: Moving, name: str, devices: int, staleness: int) -> Moving:

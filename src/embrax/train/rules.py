@@ -122,9 +122,8 @@ def local_sgd(strategy: LocalSGD, work: Work, moving: Moving) -> Stepped:
 
     own, shared = PartitionSpec(axis), PartitionSpec()
     parts = moving.weights, moving.moments, moving.buffers, moving.slot["since_sync"]
-    parts, metrics, finite = work.on_replicas(replica, parts, own, (own, shared, shared))
-    return (
-        Moving(*parts[:3], moving.step, {"since_sync": parts[3]}, moving.scaling),
-        metrics,
-        finite,
+    (weights, moments, buffers, since_sync), metrics, finite = work.on_replicas(
+        replica, parts, own, (own, shared, shared)
     )
+    slot = {"since_sync": since_sync}
+    return Moving(weights, moments, buffers, moving.step, slot, moving.scaling), metrics, finite

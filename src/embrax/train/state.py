@@ -262,7 +262,7 @@ def describe_slot(moving: Moving) -> str:
 
 def all_finite(arrays: Any) -> Array:
     flags = [jnp.isfinite(array).all() for array in jax.tree.leaves(arrays)]
-    return functools.reduce(jnp.logical_and, flags, jnp.bool(True))
+    return jnp.array(flags, bool).all()
 
 
 def choose(condition: Array, new: Any, old: Any) -> Any:

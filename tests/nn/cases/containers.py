@@ -44,6 +44,12 @@ CASES = [
         (X,),
         lambda m, x: affine(m[2], np.abs(affine(m[0], x))),
     ),
+    Case(
+        "Stack",
+        lambda: nn.Stack([nn.Linear(3, 3), nn.Linear(3, 3)], remat=True),
+        (X,),
+        lambda m, x: affine(m[1], affine(m[0], x)),
+    ),
     Case("ModuleList", Chain, (X,), lambda m, x: affine(m.steps[1], affine(m.steps[0], x))),
     Case(
         "ModuleDict",
@@ -55,6 +61,7 @@ CASES = [
 
 ERRORS = [
     ErrorCase("Sequential-class", partial(nn.Sequential, nn.Linear), ex.ConfigError, "item 0"),
+    ErrorCase("Stack-function", partial(nn.Stack, [abs]), ex.ConfigError, "modules only"),
     ErrorCase("ModuleList-number", partial(nn.ModuleList, [3]), ex.ConfigError, "item 0 is 3"),
     ErrorCase("ModuleDict-text", partial(nn.ModuleDict, {"a": "b"}), ex.ConfigError, "item 'a'"),
 ]

@@ -1,0 +1,51 @@
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import embrax as ex
+from embrax import nn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"(<!-- needs: hub -->\n+)?```python\n(.*?)```", re.DOTALL)
+
+
+def blocks(page):
+    """Each code block, at its own line numbers, and whether it needs PyTorch or a download."""
+    text = page.read_text()
+    return [
+        ("\n" * text.count("\n", 0, x.start(2)) + x[2], bool(x[1])) for x in BLOCK.finditer(text)
+    ]
+
+
+def run(page, with_hub):
+    namespace = {"__name__": __name__}
+    for code, needs_hub in blocks(page):
+        if with_hub or not needs_hub:
+            exec(compile(code, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
+def test_the_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page, with_hub=False)
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+            assert not anchor or anchor in slugs, f"{page.name}: {name}#{anchor}"
+
+
+def test_every_public_name_is_in_the_reference_and_has_a_docstring():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in ex.__all__ if f"`{name}`" not in reference] == []
+    public = [*(getattr(ex, name) for name in ex.__all__), *filter(callable, vars(nn).values())]
+    assert [x for x in public if not inspect.getdoc(x)] == []
