@@ -15,6 +15,7 @@ from embrax import nn
 from tests.parity.table.running import compare
 from tests.parity.table.samples import TABLE, build_ours, build_theirs, initialize, samples
 
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
 every_class = pytest.mark.parametrize("name", TABLE)
 
 SEEDS = 100
