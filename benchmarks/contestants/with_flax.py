@@ -75,7 +75,7 @@ def trainer(workload, model, idiom):
         return loss
 
     if idiom == "jit_partial":
-        bound = nnx.jit_partial(step, model, optimizer, graph=False, donate_argnums=(0, 1))
+        bound = nnx.jit_partial(step, model, optimizer, graph=False, donate_argnums=0)
         return lambda: bound(*batch)
     compiled = nnx.jit(step, donate_argnums=(0, 1))
     return lambda: compiled(model, optimizer, *batch)
