@@ -2,27 +2,40 @@
 
 from embrax import nn
 from embrax.core.apply import apply
-from embrax.core.fields import buffer
+from embrax.core.edit import cast, freeze, map_params, replace, to_device, unfreeze
+from embrax.core.errors import (
+    ConfigError,
+    EmbraxError,
+    NonFiniteError,
+    RecordError,
+    ShapeError,
+    WorkerTimeout,
+)
+from embrax.core.fields import buffer, param, skip
+from embrax.core.grad import Gradients, add_grads, grad, value_and_grad
 from embrax.core.lazy import lazy
-from embrax.core.lift import cond
+from embrax.core.lift import cond, remat, scan, vmap
 from embrax.core.mean import Mean
 from embrax.core.module import Module
-from embrax.core.replicas import REPLICA_AXIS
-from embrax.core.scope import next_key
+from embrax.core.query import buffers, is_initialized, num_params, params, trainable
+from embrax.core.replicas import REPLICA_AXIS, all_reduce
+from embrax.core.scope import next_key, update_buffer
 from embrax.core.summary import summary
 from embrax.core.tie import tie
 from embrax.data import DataLoader, DistributedSampler
 from embrax.parallel.data_parallel import DataParallel
+from embrax.parallel.pmap import check_replicas, replicate, split_batch, unreplicate
 from embrax.parallel.pool import WorkerPool
 from embrax.parallel.reduce import reduce_grads
 from embrax.parallel.startup import init_processes
+from embrax.parallel.strategies import Asynchronous, LocalSGD, Sharded, Strategy, Synchronous
 from embrax.records import Record, list_tensors, load, load_record, save, to_record
-from embrax.train import callbacks
+from embrax.train import callbacks, metrics
 from embrax.train.cache import use_compilation_cache
-from embrax.train.checkpoint import load_state
+from embrax.train.checkpoint import load_state, save_state
 from embrax.train.decay import decay_mask
 from embrax.train.evaluation import evaluate
-from embrax.train.fitting import FitResult
+from embrax.train.fitting import FitResult, fit
 from embrax.train.history import History
 from embrax.train.state import TrainState
 from embrax.train.step import make_train_step
@@ -32,36 +45,76 @@ from embrax import models  # isort: skip
 
 __all__ = [
     "REPLICA_AXIS",
+    "Asynchronous",
+    "ConfigError",
     "DataLoader",
     "DataParallel",
     "DistributedSampler",
+    "EmbraxError",
     "FitResult",
+    "Gradients",
     "History",
+    "LocalSGD",
     "Mean",
     "Module",
+    "NonFiniteError",
     "Record",
+    "RecordError",
+    "ShapeError",
+    "Sharded",
+    "Strategy",
+    "Synchronous",
     "TrainState",
     "WorkerPool",
+    "WorkerTimeout",
+    "add_grads",
+    "all_reduce",
     "apply",
     "buffer",
+    "buffers",
     "callbacks",
+    "cast",
+    "check_replicas",
     "cond",
     "decay_mask",
     "evaluate",
+    "fit",
+    "freeze",
+    "grad",
     "init_processes",
+    "is_initialized",
     "lazy",
     "list_tensors",
     "load",
     "load_record",
     "load_state",
     "make_train_step",
+    "map_params",
+    "metrics",
     "models",
     "next_key",
     "nn",
+    "num_params",
+    "param",
+    "params",
     "reduce_grads",
+    "remat",
+    "replace",
+    "replicate",
     "save",
+    "save_state",
+    "scan",
+    "skip",
+    "split_batch",
     "summary",
     "tie",
+    "to_device",
     "to_record",
+    "trainable",
+    "unfreeze",
+    "unreplicate",
+    "update_buffer",
     "use_compilation_cache",
+    "value_and_grad",
+    "vmap",
 ]
