@@ -59,6 +59,7 @@ def test_processes_that_disagree_get_errors(tmp_path):
         "model: .*disagree on the model",
         "weights: .*disagree on the weights",
         "steps: .*step count.*steps=1.*steps=2",
+        "scores: .*disagree on the weights",
         "alone: .*strategy=",
     ):
         assert len(re.findall(rf"\[[01]\] {pattern}", output)) == 2, output

@@ -80,6 +80,7 @@ def disagree(folder):
     attempt(
         "steps", lambda: ex.fit(state, classify, loader, steps=1 + RANK, strategy=ex.Synchronous())
     )
+    attempt("scores", lambda: ex.evaluate(shifted, hits, loader, ex.Synchronous()))
     attempt("alone", lambda: ex.fit(state, classify, loader, steps=1))
     for _ in range(1 + RANK):
         state, _ = step(state, examples(4))

@@ -70,3 +70,12 @@ def test_the_decay_mask_spares_norms_and_biases():
     params = ex.trainable(model)
     updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
     assert [path for path, x in updates.items() if x.any()] == ["0.weight"]
+
+
+def test_a_resumed_loader_is_evaluated_whole_and_keeps_its_place():
+    loader = ex.DataLoader(np.arange(5.0), 2, shuffle=True)
+    next(iter(loader))
+    place = loader.state_dict()
+    loader.load_state_dict(place)
+    assert ex.evaluate(ex.nn.Identity(), lambda _, x: {"mean": x}, loader) == {"mean": 2}
+    assert (loader.state_dict(), len(list(loader))) == (place, 2)

@@ -7,7 +7,9 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -108,6 +110,9 @@ def test_a_one_shot_iterator_that_runs_dry_is_an_error_that_keeps_the_state():
         ({"steps": 1, "checkpoint_every": 2}, "checkpoint_dir"),
         ({"steps": 1, "callbacks": [print]}, "Callback"),
         ({"steps": 1, "validation": iter([])}, "one-shot"),
+        ({"steps": 1, "validation": []}, "no batches"),
+        ({"steps": 1, "validation": batches(1), "metric_fn": "accuracy"}, "metric_fn must be"),
+        ({"steps": 1, "monitor": "val_accuracy"}, "validation="),
         ({"steps": 1, "checkpoint_dir": Path(__file__) / "inside"}, "cannot be written"),
     ],
 )
@@ -180,6 +185,119 @@ def test_a_run_of_non_finite_steps_stops_and_keeps_the_last_good_checkpoint(tmp_
     with pytest.raises(ex.NonFiniteError, match=pattern):
         fit(batches(1, 1, *[np.nan] * 50), epochs=1, **options)
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_run_of_non_finite_steps_between_two_reports_is_not_missed():
+    with pytest.raises(ex.NonFiniteError, match=r"12 steps in a row, since step 3\. .*: batch"):
+        fit(batches(1, 1, *[np.nan] * 12, 1, 1), epochs=1)
+
+
+def test_a_bad_step_at_each_epochs_end_only_delays_the_checkpoint(tmp_path):
+    with pytest.warns(UserWarning, match="3 steps were not finite"):
+        fit(batches(1, 1, np.nan), epochs=3, checkpoint_dir=tmp_path)
+    assert saved_steps(tmp_path) == [4, 7, 9]
+
+
+def test_a_source_may_refill_one_buffer():
+    def refilling():
+        raw = np.zeros(1 << 18, np.float32)
+        start = -raw.ctypes.data % 64 // 4  # JAX shares only memory that is aligned.
+        buffer = raw[start : start + (1 << 17)].reshape(512, 256)
+        for value in range(20):
+            buffer[:] = value
+            yield buffer
+
+    def slow(model, x):
+        return model(x).mean() + 0 * (x @ x.T).sum()
+
+    state = new_state(Weight(jnp.ones(())), optax.sgd(0.0))
+    assert fit(refilling(), state, slow, epochs=1).history["loss"] == list(range(20))
+    assert ex.evaluate(state.model, lambda *x: {"mean": slow(*x)}, refilling()) == {"mean": 9.5}
+
+
+def test_the_sampler_of_a_pytorch_style_loader_is_told_the_epoch():
+    class Loader(Unsized):
+        sampler = SimpleNamespace(set_epoch=lambda epoch: epochs.append(epoch))
+
+    epochs = []
+    fit(Loader(), epochs=3)
+    assert epochs == [0, 1, 2]
+
+
+def test_a_loaded_place_in_the_loader_counts_for_more_than_the_step():
+    first, second = (ex.DataLoader(np.array([1.0, 10, 100]), 1) for _ in range(2))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert fit(second, start().replace(step=5), steps=6).state.model.w == -10
+
+
+def test_the_training_loader_can_be_the_validation_too(tmp_path):
+    def run(name, *stops):
+        for steps in stops:
+            loader = ex.DataLoader(10.0 ** np.arange(5), 1, shuffle=True)
+            result = fit(loader, steps=steps, validation=loader, checkpoint_dir=tmp_path / name)
+        return result.history["loss"], result.history["val_loss"][-1]
+
+    assert run("broken", 2, 4, 8) == run("unbroken", 8)
+
+
+def test_a_validation_metric_may_be_named_loss():
+    def scores(model, x):
+        return {"loss": model.w * 7, "w": model.w}
+
+    history = fit(batches(1), epochs=1, validation=(batches(1), scores)).history
+    assert (history["val_loss"], history["val_w"]) == ([-7], [-1])
+
+
+def test_the_best_follows_a_training_metric_and_a_changed_monitor(tmp_path):
+    options = {"checkpoint_dir": tmp_path, "keep_last": 1, "monitor": "loss"}
+    assert fit(batches(1), epochs=3, mode="max", **options).best_checkpoint.stem.endswith("01")
+    assert saved_steps(tmp_path) == [1, 3]
+    result = fit(batches(1), epochs=5, validation=batches(-9), checkpoint_dir=tmp_path)
+    assert result.best_checkpoint.stem.endswith("04")
+
+
+def test_stopping_inside_an_epoch_uses_up_no_patience(tmp_path):
+    for steps in (4, 5, 100):
+        options = {"validation": batches(-1), "callbacks": [EarlyStopping(patience=2)]}
+        result = fit(batches(1, 1, 1), steps=steps, checkpoint_dir=tmp_path, **options)
+    assert (result.steps, result.history.steps("val_loss")) == (9, [3, 4, 5, 6, 9])
+
+
+@pytest.mark.parametrize("strategy", [None, ex.Synchronous()])
+def test_a_callback_can_keep_the_model(strategy):
+    class Keep(Callback):
+        def on_step(self, run):
+            kept.append((run.state.model, average.model))
+
+    kept, average = [], MovingAverage(0.5)
+    fit(batches(1, 1, 1), epochs=1, strategy=strategy, callbacks=[Keep(), average])
+    assert [(a.w, b.w) for a, b in kept] == [(-1, 0), (-2, -0.5), (-3, -1.25)]
+
+
+def test_the_moving_average_follows_the_weights_to_other_devices():
+    average = MovingAverage(0.5)
+    state = new_state(ex.to_device(Weight(jnp.zeros(())), jax.devices()[-1]), optax.sgd(1.0))
+    fit(batches(1, 1), state, epochs=1, strategy=ex.Synchronous(devices=2), callbacks=[average])
+    assert average.model.w == -1.25
+
+
+def test_a_callbacks_state_may_hold_numpy_numbers_but_not_nested_arrays(tmp_path):
+    class Holder(Callback):
+        def __init__(self, held):
+            self.held = held
+
+        def state_dict(self):
+            return {"held": self.held}
+
+        def load_state_dict(self, state):
+            self.held = state["held"]
+
+    for holder in (Holder(np.float32(2)), Holder(None)):
+        fit(batches(1), steps=1, checkpoint_dir=tmp_path, callbacks=[holder])
+    assert holder.held == 2
+    with pytest.raises(ex.ConfigError, match=r"Holder.*a name of its own"):
+        fit(batches(1), steps=2, checkpoint_dir=tmp_path / "b", callbacks=[Holder([np.ones(2)])])
 
 
 def test_a_few_non_finite_steps_give_a_warning():

@@ -119,6 +119,23 @@ class DataLoader:
         start = current.start if epoch == current.epoch else 0
         self._move(_Position(epoch, start, start))
 
+    @property
+    def _is_resumed(self) -> bool:
+        """Whether the loader stands where `load_state_dict` put it, inside an epoch."""
+        _, start, batch = self._current()
+        return start == batch > 0
+
+    @contextlib.contextmanager
+    def _aside(self) -> Generator[None]:
+        """Passes in the block are whole, and afterwards the loader is where it was."""
+        position, moves, drawn = self._current(), self._moves, self._drawn
+        self._move(_Position(position.epoch))
+        try:
+            yield
+        finally:
+            self._record(position)
+            self._moves, self._drawn = moves, drawn
+
     def _current(self) -> _Position:
         # PyTorch's habit is to call set_epoch on the sampler, not on the loader.
         epoch = getattr(self.sampler, "epoch", None) if hasattr(self.sampler, "set_epoch") else None

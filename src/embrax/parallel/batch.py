@@ -1,6 +1,7 @@
 """Checking a batch, and spreading its rows over devices and processes."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,9 @@ def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
         raise ShapeError(f"The batch is empty: {batch!r} holds no array. Pass a pytree of arrays.")
     for index, leaf in enumerate(arrays):
         if not isinstance(leaf, jax.Array):
+            if isinstance(leaf, Mapping):  # A tokenizer's output, which JAX takes for a leaf.
+                arrays[index] = dict(leaf)
+                return check_batch(jax.tree.unflatten(structure, arrays), may_be_empty=may_be_empty)
             leaf = arrays[index] = np.asarray(leaf)
             if leaf.dtype.kind in "OSUMm":
                 raise ShapeError(
@@ -58,7 +62,7 @@ def _empty() -> ShapeError:
 def describe_batch(batch: Any, *, with_rows: bool = True) -> str:
     """Each leaf's name, dtype and shape."""
     return ", ".join(
-        f"{name} {jax.dtypes.canonicalize_dtype(leaf.dtype)}"
+        f"{name} {jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)}"
         f"[{','.join(map(str, leaf.shape if with_rows else ('rows', *leaf.shape[1:])))}]"
         for name, leaf in zip(_names(batch), jax.tree.leaves(batch), strict=True)
     )
@@ -102,6 +106,8 @@ class Rows(NamedTuple):
 def _padded(leaf: Any, rows: int) -> Any:
     if len(leaf) == rows:
         return leaf
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf[np.arange(rows) % len(leaf)]
     pad = jnp.pad if is_traced(leaf) else np.pad
     return pad(leaf, [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
 

@@ -1,6 +1,5 @@
 """Hooks into `fit`: early stopping, a moving average of the weights, and logs."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from embrax.core.arrays import widen
 from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError
 from embrax.core.processes import on_first_process
+from embrax.parallel.devices import put
 from embrax.records.atomic import PathLike, as_path
 from embrax.train.folder import require_writable
 from embrax.train.history import History, import_extra
@@ -22,18 +22,22 @@ from embrax.train.state import TrainState
 __all__ = ["Callback", "EarlyStopping", "JSONLines", "MovingAverage", "Run", "TensorBoard"]
 
 
-@dataclasses.dataclass
 class Run:
-    """What a callback sees of `fit`. Set `should_stop` to end the run, in every process alike.
+    """What a callback sees of `fit`. Set `should_stop` to end the run, in every process alike."""
 
-    The next step reuses the memory of `state`. To keep it, take `state.replace()`.
-    """
+    def __init__(self, state: TrainState, step: int, epoch: int, history: History) -> None:
+        self.state, self.step, self.epoch, self.history = state, step, epoch, history
+        self.should_stop = False
 
-    state: TrainState
-    step: int
-    epoch: int
-    history: History
-    should_stop: bool = False
+    @property
+    def state(self) -> TrainState:
+        """Safe to keep: once it is read or set, the next step works on a copy."""
+        self._is_shared = True
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state, self._is_shared = state, True
 
 
 class Callback:
@@ -55,7 +59,7 @@ class Callback:
         """When the run ends, by an error too."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The JSON values and arrays to keep in a checkpoint."""
+        """What to keep in a checkpoint: by name, either an array or a JSON value."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -120,31 +124,37 @@ class MovingAverage(Callback):
 
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = require_probability("decay", decay)
-        self._state: TrainState | None = None
+        self._run: Run | None = None
         self._average: tuple[Any, ...] = ()
+        self._is_placed = False
         self._loaded: Mapping[str, Any] | None = None
 
     def on_start(self, run: Run) -> None:
-        state, weights = run.state, run.state._merged("weights")
+        state, weights = run._state, run._state._merged("weights")
         if self._loaded is not None:
             self._average = tuple(map(np.asarray, state._plan.pack(self._loaded)))
-        elif not (run.step and self._state is not None and self._state._plan == state._plan):
+        elif not (run.step and self._run is not None and self._run._state._plan == state._plan):
             self._average = tuple(jnp.copy(widen(x)) for x in weights)
-        self._state, self._loaded = state, None
+        self._run, self._loaded, self._is_placed = run, None, False
 
     def on_step(self, run: Run) -> None:
-        self._state = run.state
-        self._average = _blend(self._average, run.state._merged("weights"), 1 - self.decay)
+        weights = run._state._merged("weights")
+        if not self._is_placed:  # The first step may have moved the weights.
+            pairs = zip(self._average, weights, strict=True)
+            self._average = tuple(put(a, w.sharding) if w.committed else a for a, w in pairs)
+            self._is_placed = True
+        self._average = _blend(self._average, weights, 1 - self.decay)
 
     @property
     def model(self) -> Any:
-        if self._state is None:
+        if self._run is None:
             raise ConfigError("There is no average yet. Pass this callback to ex.fit first.")
-        pairs = zip(self._average, self._state._moving.weights, strict=True)
-        return self._state._model_with(tuple(jnp.asarray(a, w.dtype) for a, w in pairs))
+        state = self._run.state
+        pairs = zip(self._average, state._moving.weights, strict=True)
+        return state._model_with(tuple(jnp.asarray(a, w.dtype) for a, w in pairs))
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._state is None else self._state._plan.by_path(self._average)
+        return {} if self._run is None else self._run._state._plan.by_path(self._average)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state

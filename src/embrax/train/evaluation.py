@@ -1,6 +1,7 @@
 """Exact metrics over a data set."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from embrax.core.errors import ConfigError
 from embrax.core.mean import Mean
 from embrax.core.module import Module
+from embrax.core.node import leaves
 from embrax.core.processes import exchange
 from embrax.core.query import require_initialized
 from embrax.data import DataLoader
@@ -18,7 +20,9 @@ from embrax.parallel.batch import Rows, place_batch
 from embrax.parallel.devices import by_rows, replicated
 from embrax.parallel.strategies import Strategy, require_strategy
 from embrax.train.engines import constrain_rows
+from embrax.train.feed import own_copy
 from embrax.train.objective import as_means, call_loss, loss_and_metrics
+from embrax.train.placement import checksum
 
 _IN_FLIGHT = 8
 
@@ -51,6 +55,9 @@ def measure(
     require_strategy(strategy)
     require_batches("batches", batches, strategy)
     mesh = None if strategy is None else strategy._mesh
+    if mesh is not None and mesh.is_multi_process and not is_loss:
+        arrays = (f"{x.path} {x.value.dtype}{list(x.value.shape)}" for x in leaves(model))
+        exchange("starting to evaluate", model=", ".join(arrays), weights_checksum=checksum(model))
     model = model.eval() if strategy is None else strategy.place(model.eval())
     program = _program(fn if _is_hashable(fn) else functools.partial(fn), mesh, is_loss)
     totals: dict[str, Mean] = {}
@@ -63,10 +70,11 @@ def measure(
             totals.update({k: totals[k].merge(x) if k in totals else x for k, x in means.items()})
 
     seen = 0
-    for seen, batch in enumerate(batches, 1):
-        batch, rows = place_batch(batch, mesh, "evaluating a batch")
-        pending.append(program(rows, model, batch, np.uint32(seen)))
-        collect(_IN_FLIGHT)
+    with batches._aside() if isinstance(batches, DataLoader) else contextlib.nullcontext():
+        for seen, batch in enumerate(batches, 1):
+            batch, rows = place_batch(own_copy(batch, batches), mesh, "evaluating a batch")
+            pending.append(program(rows, model, batch, np.uint32(seen)))
+            collect(_IN_FLIGHT)
     collect(0)
     if mesh is not None and mesh.is_multi_process:
         exchange("ending an evaluation")
@@ -107,5 +115,8 @@ def evaluate(
     """The metrics of `model.eval()` over all batches, each sample counted once.
 
     `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s.
+    A `DataLoader` is read from its first batch, and left where it was.
     """
+    if not callable(metric_fn):
+        raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
     return measure(model, metric_fn, batches, strategy)

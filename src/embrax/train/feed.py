@@ -4,10 +4,32 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 from embrax.core.errors import ConfigError
 from embrax.data import DataLoader
 
 END = object()
+
+
+def own_copy(batch: Any, source: Any) -> Any:
+    """JAX reads NumPy memory in its own time, by when a foreign source may have refilled it."""
+    if isinstance(source, DataLoader | list | tuple):
+        return batch
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+
+
+def _set_epoch(source: Any, epoch: int) -> None:
+    """PyTorch's loader has no `set_epoch`, and leaves it to its sampler or dataset."""
+    if hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+        return
+    batch_sampler = getattr(source, "batch_sampler", None)
+    parts = [getattr(source, name, None) for name in ("sampler", "dataset")]
+    for part in (*parts, batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
 
 
 class Feed:
@@ -19,7 +41,7 @@ class Feed:
         self.is_one_shot = isinstance(source, Iterator)
         try:
             self.length: int | None = len(source)
-        except TypeError:
+        except (TypeError, NotImplementedError):
             self.length = None
         self.epoch = self.batch = 0
         self._pass: Any = None
@@ -30,6 +52,8 @@ class Feed:
             self.epoch, self.batch = divmod(step, self.length)
         if self.loader is not None and self.length:
             place = self.loader.state_dict()
+            if step and self.loader._is_resumed:
+                self.batch = place["batch"]
             epoch = max(place["epoch"], self.epoch)
             self.loader.load_state_dict(place | {"epoch": epoch, "batch": self.batch})
 
@@ -40,8 +64,8 @@ class Feed:
     def take(self) -> Any:
         """The next batch, or `END` once the pass is over."""
         if self._pass is None:
-            if self.loader is None and hasattr(self.source, "set_epoch"):
-                self.source.set_epoch(self.epoch)
+            if self.loader is None:
+                _set_epoch(self.source, self.epoch)
             self._pass = iter(self.source)
             if (
                 self.loader is None
@@ -53,7 +77,7 @@ class Feed:
                 )
         batch = next(self._pass, END)
         self.batch += batch is not END
-        return batch
+        return own_copy(batch, self.source)
 
     @property
     def is_at_end(self) -> bool:

@@ -4,11 +4,10 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 from jax.typing import DTypeLike
 
 from embrax.core.checks import require_at_least, require_choice, require_positive
@@ -24,7 +23,6 @@ from embrax.train.folder import CheckpointFolder
 from embrax.train.history import History
 from embrax.train.interrupts import catching_signals
 from embrax.train.loop import Loop, Settings
-from embrax.train.packing import copy_array
 from embrax.train.progress import Progress
 from embrax.train.state import TrainState
 from embrax.train.step import make_train_step
@@ -52,18 +50,25 @@ def _validator(
         if metric_fn is not None:
             raise ConfigError("metric_fn is for validation. Pass validation=batches with it.")
         return None
-    if isinstance(validation, tuple) and len(validation) == 2 and callable(validation[0]):
-        metric_fn, validation = validation
+    if isinstance(validation, tuple) and len(validation) == 2 and any(map(callable, validation)):
+        metric_fn, validation = validation if callable(validation[0]) else validation[::-1]
+    if metric_fn is not None and not callable(metric_fn):
+        raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
     require_batches("validation", validation, strategy)
     if isinstance(validation, Iterator):
         raise ConfigError(
             "validation is a one-shot iterator, but is read after every epoch. "
             "Pass a list or an ex.DataLoader."
         )
+    if Feed(validation).length == 0:
+        raise ConfigError("validation holds no batches. Pass some, or leave it out.")
 
     def both(model: Any, batch: Any) -> Any:
+        metrics = metric_fn(model, batch)
+        if isinstance(metrics, Mapping) and "loss" in metrics:
+            return metrics["loss"], {name: x for name, x in metrics.items() if name != "loss"}
         output = loss_fn(model, batch)
-        return output[0] if isinstance(output, tuple) else output, metric_fn(model, batch)
+        return output[0] if isinstance(output, tuple) else output, metrics
 
     fn = loss_fn if metric_fn is None else both
     return lambda state: measure(state.model, fn, validation, strategy, is_loss=True)
@@ -117,6 +122,8 @@ def fit(
         )
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ConfigError("checkpoint_every needs a checkpoint_dir to save to.")
+    if validation is None and monitor != "val_loss" and str(monitor).startswith("val_"):
+        raise ConfigError(f"monitor={monitor!r} is a validation metric. Pass validation= with it.")
     callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -149,7 +156,6 @@ def fit(
     is_resumed = loop.resume()
     if not is_resumed:
         feed.align(run.step)
-        run.state = TrainState(state._plan, jax.tree.map(copy_array, state._moving), state._still)
     if loop.has_peers:
         place = None if feed.loader is None else feed.loader.state_dict()
         exchange("starting to fit", step_count_and_settings=settings, loader_state=place)
@@ -177,12 +183,13 @@ def fit(
         )
     if loop.skipped:
         warnings.warn(f"{loop.skipped} steps were not finite, and changed nothing.", stacklevel=2)
-    last, best = run.history._last("loss"), loop.memory.best_step
+    last, at = run.history._last("loss"), loop.memory.best_step
+    best = folder.file(at) if folder and at is not None else None
     return FitResult(
-        state=state if run.step == first and not is_resumed else run.state,
+        state=run.state,
         history=run.history,
         steps=run.step,
         final_loss=math.nan if last is None else last,
         stop_reason=reason,
-        best_checkpoint=folder.file(best) if folder and best is not None else None,
+        best_checkpoint=best if best and best.exists() else None,
     )

@@ -1,6 +1,8 @@
 """The steps, reports, validations and checkpoints of one call of `fit`."""
 
+import collections
 import dataclasses
+import json
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +23,7 @@ from embrax.train.state import TrainState
 from embrax.train.step import TrainStep
 
 _MANY_COMPILATIONS = 4
+_KEPT_BATCHES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Memory:
 
     best_score: float = math.inf
     best_step: int | None = None
+    ranked_by: str = ""
     reviewed_at: int = 0
+    validated_at: int = 0
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     summed_rows: int = 0
 
@@ -56,57 +61,65 @@ class Loop:
     callbacks: Sequence[Callback]
 
     def __post_init__(self) -> None:
-        self.memory = Memory()
+        self.memory = Memory(ranked_by=f"{self.settings.mode} {self.settings.monitor}")
         self.skipped = self._skipped_in_a_row = 0
         self._pending: list[tuple[dict[str, Any], int]] = []
         self._last_batch: Any = None
-        self._saved: tuple[int, int] | None = None
-        self._is_interrupted = self._warned = False
+        self._kept: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_KEPT_BATCHES)
+        self._saved: tuple[int, ...] | None = None
+        self._is_interrupted = self._warned = self._owes_checkpoint = False
         mesh = self.train_step._mesh
         self.has_peers = mesh is not None and mesh.is_multi_process
 
     def resume(self) -> bool:
-        found = self.folder and self.folder.newest(self.run.state, self.feed.loader)
+        found = self.folder and self.folder.newest(self.run._state, self.feed.loader)
         if not found:
             return False
         run, (state, (values, arrays)) = self.run, found
-        run.state, run.step = state, int(state.step)
+        run._state, run._is_shared, run.step = state, False, int(state.step)
         if not values:  # The file came from save_state.
             self.feed.align(run.step)
             return True
         self.feed.epoch, self.feed.batch = values["place"]
-        self.memory = Memory(**values["memory"])
+        ranked_by, self.memory = self.memory.ranked_by, Memory(**values["memory"])
+        if self.memory.ranked_by != ranked_by:
+            fresh = {"ranked_by": ranked_by, "best_score": math.inf, "best_step": None}
+            self.memory = Memory(**values["memory"] | fresh)
         run.history._load_arrays(_under(arrays, "history."))
         for name, callback in self._named_callbacks().items():
             if name in values["callbacks"]:
                 callback.load_state_dict(values["callbacks"][name] | _under(arrays, name + "."))
-        self._saved = run.step, self.memory.reviewed_at
+        self._saved = self._moment()
         return True
+
+    def _moment(self) -> tuple[int, ...]:
+        return self.run.step, self.memory.reviewed_at, self.memory.validated_at
 
     def _named_callbacks(self) -> dict[str, Callback]:
         kinds = [type(callback).__name__ for callback in self.callbacks]
         return {f"{k}#{kinds[:i].count(k)}": self.callbacks[i] for i, k in enumerate(kinds)}
 
-    def save(self) -> None:
-        """Writes a checkpoint, unless the last step was bad or this one is written already."""
+    def save(self, is_last: bool = False) -> None:
+        """Writes a checkpoint. After a bad step that waits for a good one, or for the end."""
         run, memory = self.run, self.memory
-        if self.folder is None or self._saved == (run.step, memory.reviewed_at):
+        if self.folder is None or self._saved == self._moment():
             return
         self.report()
-        if self._skipped_in_a_row and not self._is_interrupted:
+        self._owes_checkpoint = bool(self._skipped_in_a_row) and not is_last
+        if self._owes_checkpoint:
             return
         arrays = {f"history.{name}": x for name, x in run.history._to_arrays().items()}
         states = {}
         for name, callback in self._named_callbacks().items():
             held = callback.state_dict()
             arrays |= {f"{name}.{key}": x for key, x in held.items() if is_array(x)}
-            states[name] = {key: x for key, x in held.items() if not is_array(x)}
+            states[name] = _as_json(name, {key: x for key, x in held.items() if not is_array(x)})
         place = self.feed.epoch, self.feed.batch
         values = {"place": place, "memory": dataclasses.asdict(memory), "callbacks": states}
         self.folder.save(
-            run.step, run.state, self.feed.loader, Extras(values, arrays), memory.best_step
+            run.step, run._state, self.feed.loader, Extras(values, arrays), memory.best_step
         )
-        self._saved = run.step, memory.reviewed_at
+        self._saved = self._moment()
 
     def _is_done(self) -> bool:
         if self.settings.steps is not None:
@@ -130,15 +143,15 @@ class Loop:
                 if run.step == first and not (feed.is_one_shot and first):
                     warnings.warn("The loader is empty, so fit took no step.", stacklevel=3)
                     return "empty"
-                self.save()
+                self.save(is_last=True)
                 raise self._ran_dry()
             if batch is not END:
                 self._step(batch, is_first=run.step == first)
             is_due = batch is not END and every is not None and run.step % every == 0
             if batch is END or feed.is_at_end:
                 feed.next_epoch()
-                is_due |= self._review() or every is None
-            if is_due:
+                is_due |= self._review(is_epoch_end=True) or every is None
+            if is_due or self._owes_checkpoint:
                 self.save()
             if run.step % self.settings.log_every == 0 or run.step == first + 1:
                 self.report()
@@ -148,10 +161,10 @@ class Loop:
         if self.has_peers:
             exchange("ending the training", step_count=run.step)
         self.report()
-        if run.step > first:
-            if self.validate and not (self._is_interrupted and not self._is_done()):
-                self._review()
-            self.save()
+        if run.step > first or self._saved:
+            if self._is_done() or not self._is_interrupted:
+                self._review(is_epoch_end=feed.batch > 0 and feed.batch == feed.length)
+            self.save(is_last=True)
         if self._is_done():
             return "finished"
         return "interrupted" if self._is_interrupted else "stopped"
@@ -168,10 +181,14 @@ class Loop:
     def _step(self, batch: Any, is_first: bool) -> None:
         run, step = self.run, self.train_step
         shares = self.feed.shares() if self.has_peers and not is_first else None
-        run.state, metrics, rows = step._run(run.state, batch, shares)
+        if run._is_shared:
+            run._state, run._is_shared = run._state._copy(), False
+        run._state, metrics, rows = step._run(run._state, batch, shares)
         run.step += 1
         self._pending.append((metrics, rows))
         self._last_batch = batch
+        if run.step % self.settings.max_skipped == 0:  # Every run of bad steps has one of these.
+            self._kept.append((run.step, batch))
         self._progress.advance(rows)
         for callback in self.callbacks:
             callback.on_step(run)
@@ -189,6 +206,7 @@ class Loop:
     def report(self) -> None:
         """Waits for the device, and hands on the metrics of the steps since the last report."""
         pending, self._pending, memory = self._pending, [], self.memory
+        bad = range(0)
         for step, (arrays, rows) in enumerate(pending, self.run.step - len(pending) + 1):
             metrics = {name: float(np.asarray(value)) for name, value in arrays.items()}
             self._publish(step, metrics)
@@ -204,47 +222,70 @@ class Loop:
                 self.skipped -= 1
             else:
                 self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= self.settings.max_skipped:
-            raise self._not_finite()
+            if self._skipped_in_a_row >= self.settings.max_skipped:
+                bad = range(step - self._skipped_in_a_row + 1, step + 1)
+        if bad:
+            raise self._not_finite(bad)
         if pending:
             self._progress.report(self.run.step, metrics)
 
-    def _not_finite(self) -> NonFiniteError:
-        step, count = self.run.step, self._skipped_in_a_row
-        cause = first_non_finite(self.train_step, self.run.state, self._last_batch)
+    def _not_finite(self, bad: range) -> NonFiniteError:
+        batch = next((batch for step, batch in self._kept if step in bad), self._last_batch)
+        cause = first_non_finite(self.train_step, self.run.state, batch)
         kept = "The last good state is this error's .state"
         if self.folder is not None and self._saved is not None:
             kept += f", and the last good checkpoint is {self.folder.file(self._saved[0])}"
         error = NonFiniteError(
-            f"Training stopped at step {step}: the loss or gradient has been non-finite for "
-            f"{count} steps, since step {step - count + 1}. {cause} Check the data, or lower the "
-            f"learning rate. {kept}."
+            f"Training stopped at step {self.run.step}: the loss or gradient was non-finite for "
+            f"{len(bad)} steps in a row, since step {bad[0]}. {cause} Check the data, or lower "
+            f"the learning rate. {kept}."
         )
         error.state = self.run.state  # type: ignore[attr-defined]
         return error
 
-    def _review(self) -> bool:
-        """Validates and tells the callbacks, once for each step. Says if this is the best yet."""
-        run, memory = self.run, self.memory
-        if memory.reviewed_at == run.step or not (self.validate or self.callbacks):
+    def _review(self, is_epoch_end: bool) -> bool:
+        """Validates, and tells the callbacks of an epoch's end. Says if this is the best yet."""
+        run, memory, settings = self.run, self.memory, self.settings
+        is_ranked = bool(self.validate) or settings.monitor != "val_loss"
+        if is_epoch_end:
+            is_wanted = (is_ranked or bool(self.callbacks)) and memory.reviewed_at != run.step
+        else:
+            is_wanted = bool(self.validate) and memory.validated_at != run.step
+        if not is_wanted:
             return False
         self.report()
         metrics = {name: total / memory.summed_rows for name, total in memory.sums.items()}
         metrics = {"loss": math.nan} | metrics
-        memory.reviewed_at, memory.sums, memory.summed_rows = run.step, {}, 0
-        is_best = False
         if self.validate:
-            results = {f"val_{name}": x for name, x in self.validate(run.state).items()}
-            self._publish(run.step, results)
-            self._progress.report(run.step, results)
+            results = {f"val_{name}": x for name, x in self.validate(run._state).items()}
+            if memory.validated_at != run.step:
+                self._publish(run.step, results)
+                self._progress.report(run.step, results)
+            memory.validated_at = run.step
             metrics |= results
-            score = monitored(metrics, self.settings.monitor, self.settings.mode)
+        is_best = False
+        if is_ranked and (memory.summed_rows or settings.monitor.startswith("val_")):
+            score = monitored(metrics, settings.monitor, settings.mode)
             is_best = score < memory.best_score and not self._skipped_in_a_row
             if is_best:
                 memory.best_score, memory.best_step = score, run.step
-        for callback in self.callbacks:
-            callback.on_epoch_end(run, metrics)
+        if is_epoch_end:
+            memory.reviewed_at, memory.sums, memory.summed_rows = run.step, {}, 0
+            for callback in self.callbacks:
+                callback.on_epoch_end(run, metrics)
         return is_best
+
+
+def _as_json(name: str, values: dict[str, Any]) -> Any:
+    def number(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise ConfigError(
+            f"The state_dict of {name.partition('#')[0]} holds a {type(value).__name__} that "
+            "cannot be saved. Give each array a name of its own, and make the rest JSON values."
+        )
+
+    return json.loads(json.dumps(values, default=number))
 
 
 def _under(arrays: Any, prefix: str) -> dict[str, Any]:

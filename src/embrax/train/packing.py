@@ -150,6 +150,7 @@ def run_packed(
         family |= {index: (number, i) for i, index in enumerate(equation.outputs)}
 
     for batch in batches.values():
+        batch.sort(key=lambda equation: [values[index].lane or 0 for index in equation.inputs])
         columns = [
             [values[i] for i in column] for column in zip(*(e.inputs for e in batch), strict=True)
         ]

@@ -65,15 +65,15 @@ def _with_slot(moving: Moving, name: str, devices: int, staleness: int) -> Movin
     return moving._replace(slot={"queue": queue, "queued": counts})
 
 
-def _checksum(tree: Any) -> int:
+def checksum(tree: Any) -> int:
     """Covers the arrays that each process made for itself."""
-    checksum = 0
+    total = 0
     for array in jax.tree.leaves(tree):
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         if not isinstance(array, jax.Array) or array.is_fully_addressable:
-            checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
-    return checksum
+            total = zlib.crc32(np.asarray(array).tobytes(), total)
+    return total
 
 
 def _move(array: Any, sharding: Any) -> Any:
@@ -100,7 +100,7 @@ def place_state(state: TrainState, strategy: Strategy | None) -> TrainState:
             "starting to train",
             model=plan.description,
             step_count=int(state.step),
-            weights_and_optimiser_checksum=_checksum((moving, still.fixed)),
+            weights_and_optimiser_checksum=checksum((moving, still.fixed)),
             random_key=np.asarray(jax.random.key_data(state.rng)),
         )
     moving, still = jax.tree.map(_move, (moving, still), shardings(strategy, plan, moving, still))

@@ -91,7 +91,8 @@ class TrainState:
             raise ConfigError(
                 f"optimizer must be from optax, as optax.adamw(1e-3) is, but got {optimizer!r}."
             )
-        return cls._assemble(model, optimizer, optimizer.init(trainable(model)), rng, np.int32(0))
+        state = cls._assemble(model, optimizer, optimizer.init(trainable(model)), rng, np.int32(0))
+        return cls(state._plan, state._moving, jax.tree.map(copy_array, state._still))
 
     @classmethod
     def _assemble(
@@ -121,6 +122,20 @@ class TrainState:
             )
         return self._moving
 
+    def _copy(self) -> "TrainState":
+        """The same state, in memory that a step may reuse."""
+        is_placed = self._home is not None
+        moving = jax.tree.map(jnp.copy if is_placed else copy_array, self._alive())
+        return TrainState(self._plan, moving, self._still, self._home)
+
+    def __deepcopy__(self, memo: object) -> "TrainState":
+        return self._copy()
+
+    @property
+    def _stack_axis(self) -> int:
+        """Stacks lie behind the axes that `replicate` or `vmap` put in front of every leaf."""
+        return len(getattr(self._moving.step, "shape", ()))
+
     def _merged(self, name: str) -> tuple[Array, ...]:
         """The `weights`, `moments` or `buffers` of one model, whatever the strategy."""
         moving = self._alive()
@@ -129,7 +144,7 @@ class TrainState:
             return arrays
         counters = [x.is_counter for x in self._plan.buffers] if name == "buffers" else []
         flags = tuple(counters or [False] * len(arrays))
-        sharding = None if is_traced(moving.step) else moving.step.sharding
+        sharding = None if is_traced(moving.step) else getattr(moving.step, "sharding", None)
         is_spread = sharding is not None and len(sharding.device_set) > 1
         return _averaged(arrays, flags, sharding if is_spread else None)  # type: ignore[no-any-return]
 
@@ -137,7 +152,8 @@ class TrainState:
         buffers, fixed = (
             list(map(_local, x)) for x in (self._merged("buffers"), self._still.fixed)
         )
-        return self._plan.model(self._plan.by_path(list(map(_local, weights))), buffers, fixed)
+        by_path = self._plan.by_path(list(map(_local, weights)), self._stack_axis)
+        return self._plan.model(by_path, buffers, fixed)
 
     @property
     def model(self) -> Any:
@@ -147,7 +163,8 @@ class TrainState:
     @property
     def opt_state(self) -> Any:
         """The optimiser's state, as optax knows it. Under `LocalSGD`, the replicas' average."""
-        arrays = self._plan.moment_packing.unpack(list(map(_local, self._merged("moments"))))
+        packed = list(map(_local, self._merged("moments")))
+        arrays = self._plan.moment_packing.unpack(packed, self._stack_axis)
         return jax.tree.unflatten(self._plan.opt_structure, arrays)
 
     @property
@@ -185,7 +202,7 @@ class TrainState:
             raise ShapeError(f"The gradients do not fit ex.trainable(model): {'; '.join(lines)}.")
         grads = dict(grads)
         for group, weight in zip(plan.weight_packing.groups, moving.weights, strict=True):
-            if not is_traced(weight) and weight.committed:
+            if not is_traced(weight) and getattr(weight, "committed", False):
                 for path in (plan.weights[index].path for index in group):
                     grads[path] = _beside(grads[path], weight)
         if any(map(callable, extra_args.values())):
