@@ -68,8 +68,8 @@ class _Ordered(_Container):
 class Sequential(_Ordered):
     """Calls its layers in order. Takes layers and plain functions, or one dict of named ones.
 
-    >>> Sequential(abs, str)(-3)
-    '3'
+    >>> Sequential(abs, bin)(-3)
+    '0b11'
     """
 
     def __init__(self, *args: Module | Callable[..., Any] | Mapping[str, Any]) -> None:
