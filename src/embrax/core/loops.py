@@ -1,4 +1,4 @@
-"""A scan that avoids XLA's slow convolutions in CPU loops."""
+"""A scan that costs little more than the same steps written out."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,27 @@ from typing import Any
 
 import jax
 
-from embrax.core.tracing import uses_primitive
+from embrax.core.tracing import ELEMENTWISE, uses_primitive
+
+_FUSED = ELEMENTWISE | {"iota", "broadcast_in_dim", "reshape", "squeeze", "split", "transpose"}
 
 
-def fast_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any) -> Any:
-    """`lax.scan`, unrolled on the CPU if the body holds a convolution. The body is traced once."""
-    step = jax.jit(body, inline=True)
-    first = jax.tree.map(lambda x: x[0], xs)
+def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
+    return primitive.name not in _FUSED
+
+
+def fast_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, *, lean: bool = False) -> Any:
+    """`lax.scan`, unrolled on the CPU if the body holds a convolution. The body is traced once.
+
+    A scan stores every value that its backward pass reads, even those that XLA would not store in
+    straight code because it fuses them into their readers. With `lean`, those are computed again.
+    """
+    step: Any = jax.jit(body, inline=True)
+    jaxpr = step.trace(init, jax.tree.map(lambda x: x[0], xs)).jaxpr
+    if lean and not jaxpr.effects:  # A checkpoint refuses most effects.
+        step = jax.checkpoint(step, policy=_is_costly, prevent_cse=False)
     rolled = functools.partial(jax.lax.scan, step)
-    if not uses_primitive(step.trace(init, first).jaxpr, "conv_general_dilated"):
+    if not uses_primitive(jaxpr, "conv_general_dilated"):
         return rolled(init, xs)
     unrolled = functools.partial(rolled, unroll=True)
     return jax.lax.platform_dependent(init, xs, cpu=unrolled, default=rolled)

@@ -1,16 +1,36 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
+
+ELEMENTWISE = frozenset(
+    {
+        *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
+        *("square", "sqrt", "rsqrt", "pow", "integer_pow", "exp", "expm1", "log", "log1p"),
+        *("tanh", "logistic", "erf", "erfc", "sin", "cos", "is_finite", "select_n"),
+        *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
+        *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+        *("convert_element_type", "reduce_precision", "stop_gradient"),
+    }
+)
+"""Primitives whose result at each position depends on the operands at that position alone."""
 
 
 def trace_state() -> object:
     """A token that compares equal only within one level of JAX transforms."""
     return core.get_opaque_trace_state()
+
+
+def is_top_level() -> bool:
+    """Whether the caller runs under no JAX transform."""
+    current = trace_state()
+    with jax.core.eval_context():
+        return current == trace_state()
 
 
 def is_traced(value: object) -> bool:
@@ -52,14 +72,25 @@ def uses_primitive(jaxpr: Any, name: str) -> bool:
     )
 
 
+def largest_result(jaxpr: Any) -> int:
+    """The bytes of the largest array that a jaxpr, or any nested in it, computes."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    avals = (var.aval for eqn in jaxpr.eqns for var in eqn.outvars)
+    sizes = (math.prod(x.shape) * x.dtype.itemsize for x in avals if hasattr(x, "shape"))
+    return max((*sizes, *map(largest_result, core.subjaxprs(jaxpr))), default=0)
+
+
 class Equation(NamedTuple):
     """One operation of a traced program, over numbered values."""
 
+    name: str
+    params: Mapping[str, Any]
     kind: Hashable
     """Equal for two equations only if they compute the same pure function."""
     inputs: list[int]
     outputs: list[int]
     run: Callable[..., list[Any]]
+    """Takes the operands, and any parameters to change."""
 
 
 class Program(NamedTuple):
@@ -70,8 +101,8 @@ class Program(NamedTuple):
     outputs: list[int]
 
 
-def as_program(closed_jaxpr: Any) -> Program:
-    jaxpr = closed_jaxpr.jaxpr
+def as_program(traced: Any) -> Program:
+    jaxpr, consts = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
     numbers: dict[Any, int] = {var: i for i, var in enumerate(jaxpr.invars)}
     constants = {}
 
@@ -82,12 +113,14 @@ def as_program(closed_jaxpr: Any) -> Program:
         constants[index] = var.val
         return index
 
-    constants.update(zip(map(number, jaxpr.constvars), closed_jaxpr.consts, strict=True))
+    constants.update(zip(map(number, jaxpr.constvars), consts, strict=True))
 
     def convert(eqn: Any) -> Equation:
-        def run(*operands: Any) -> list[Any]:
-            with eqn.ctx.manager:
-                result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        def run(*operands: Any, **changes: Any) -> list[Any]:
+            params, source = eqn.primitive.get_bind_params(eqn.params | changes), eqn.source_info
+            scopes = source_info_util.current_name_stack() + source.name_stack
+            with eqn.ctx.manager, source_info_util.user_context(source.traceback, name_stack=scopes):
+                result = eqn.primitive.bind(*operands, **params)
             return list(result) if eqn.primitive.multiple_results else [result]
 
         kind: Any = (eqn.primitive, tuple(eqn.params.items()))
@@ -96,7 +129,8 @@ def as_program(closed_jaxpr: Any) -> Program:
         except TypeError:
             kind = object()
         inputs, outputs = list(map(number, eqn.invars)), list(map(number, eqn.outvars))
-        return Equation(object() if eqn.effects else kind, inputs, outputs, run)
+        kind = object() if eqn.effects else kind
+        return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run)
 
     equations = [convert(eqn) for eqn in jaxpr.eqns]
     return Program(constants, equations, list(map(number, jaxpr.outvars)))

@@ -112,7 +112,8 @@ def _scan(call: Callable[[Any, Any], Any], blocks: list[Module], x: Any, axes: A
             raise _CarryChanged
         return vary(y, axes), written
 
-    x, written = fast_scan(body, vary(x, axes), (stacked, keys, jax.numpy.arange(len(blocks))))
+    layers = stacked, keys, jax.numpy.arange(len(blocks))
+    x, written = fast_scan(body, vary(x, axes), layers, lean=True)
     if first and written:
         names = [leaf.path for leaf in leaves(blocks[0]) if join(first.path, leaf.path) in written]
         for index, block in enumerate(blocks):

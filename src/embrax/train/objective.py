@@ -19,6 +19,7 @@ from embrax.core.node import Node
 from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.stacking import remembering_stacks
 from embrax.core.tracing import has_axis
+from embrax.train.layout_cpu import with_channels_last
 from embrax.train.plan import Plan
 
 RESERVED_METRICS = ("loss", "skipped", "loss_scale")
@@ -103,6 +104,8 @@ class Objective:
     fixed: tuple[Array, ...]
     key: Array
     loss_scale: Array | None
+    on_cpu: bool = False
+    """Whether the program is certain to be compiled for the CPU."""
 
     def _cast(self, array: Array) -> Array:
         is_cast = self.compute_dtype is not None and is_floating(array)
@@ -143,7 +146,10 @@ class Objective:
             scaled = loss if self.loss_scale is None else loss * self.loss_scale
             return scaled, (updated, metrics, count)
 
-        grads, (updated, metrics, count) = jax.grad(scaled_loss, has_aux=True)(weights)
+        gradient = jax.grad(scaled_loss, has_aux=True)
+        grads, (updated, metrics, count) = (
+            with_channels_last(gradient, weights) if self.on_cpu else gradient(weights)
+        )
         grads = tuple(
             widen(g) if self.loss_scale is None else widen(g) / self.loss_scale for g in grads
         )

@@ -13,11 +13,12 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import as_dtype, available_dtype
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
-from embrax.core.tracing import is_traced
+from embrax.core.tracing import is_top_level, is_traced
 from embrax.parallel.batch import Rows, describe_batch, place_batch
 from embrax.parallel.devices import by_rows, replicated
 from embrax.parallel.strategies import Asynchronous, LocalSGD, Strategy, require_strategy
 from embrax.train import rules
+from embrax.train.compiler_cpu import compiler_options, is_on_cpu
 from embrax.train.engines import Work
 from embrax.train.objective import Objective
 from embrax.train.placement import place_state, shardings
@@ -51,7 +52,7 @@ class TrainStep:
         self._mesh = None if strategy is None else strategy._mesh
         self._scales = compute_dtype is not None and compute_dtype == jnp.float16
         self._settings = f"{strategy}, accumulate={accumulate}, compute_dtype={compute_dtype}"
-        self._programs: dict[Plan, Any] = {}
+        self._programs: dict[tuple[Plan, Any], Any] = {}
         self._traces: list[tuple[Plan, str]] = []
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
@@ -91,36 +92,45 @@ class TrainStep:
                 scaling = jax.device_put(fresh) if self._scales else {}
                 state = TrainState(plan, moving._replace(scaling=scaling), state._still)
             state = place_state(state, self._strategy)
-        program = self._programs.get(plan)
+        arguments = rows, state._moving, state._still, batch
+        # Under a transform, the platform and the compiler's options are the caller's to choose.
+        on_cpu = is_top_level() and is_on_cpu(arguments[1].step)
+        shapes = on_cpu and (rows, *((x.shape, x.dtype) for x in jax.tree.leaves(batch)))
+        program = self._programs.get((plan, shapes))
         if program is None:
-            program = self._programs[plan] = self._compile(state)
-        return program, (rows, state._moving, state._still, batch)
+            program = self._programs[plan, shapes] = self._compile(state, on_cpu, arguments)
+        return program, arguments
 
-    def _compile(self, state: TrainState) -> Any:
-        options: dict[str, Any] = {}
+    def _compile(self, state: TrainState, on_cpu: bool, arguments: tuple[Any, ...]) -> Any:
+        options: dict[str, Any] = {"static_argnums": 0, "donate_argnums": (1,) * self._donate}
         layout = None
         if self._strategy is not None:
             mesh = self._strategy._mesh
             layout, still = shardings(self._strategy, state._plan, state._moving, state._still)
             options["in_shardings"] = layout, still, by_rows(mesh)
             options["out_shardings"] = layout, replicated(mesh)
-        step = functools.partial(self._step, state._plan, layout)
+        step = functools.partial(self._step, state._plan, layout, on_cpu)
         step.__name__ = "train_step"  # type: ignore[attr-defined]
-        return jax.jit(step, static_argnums=0, donate_argnums=(1,) * self._donate, **options)
+        if on_cpu:  # The second jit finds this trace in JAX's cache.
+            jaxpr = jax.jit(step, **options).trace(*arguments).jaxpr
+            options["compiler_options"] = compiler_options(jaxpr)
+        return jax.jit(step, **options)
 
-    def _work(self, plan: Plan, rows: Rows, moving: Moving, still: Still, batch: Any) -> Work:
+    def _work(
+        self, plan: Plan, rows: Rows, moving: Moving, still: Still, batch: Any, on_cpu: bool = False
+    ) -> Work:
         key = jax.random.fold_in(
             jax.random.wrap_key_data(still.key, impl=plan.key_impl), moving.step
         )
         scale = moving.scaling.get("scale")
-        objective = Objective(self._loss_fn, plan, self._compute_dtype, still.fixed, key, scale)
+        objective = Objective(self._loss_fn, plan, self._compute_dtype, still.fixed, key, scale, on_cpu)
         return Work(objective, batch, rows, self._accumulate, self._mesh)
 
     def _step(
-        self, plan: Plan, layout: Any, rows: Rows, moving: Moving, still: Still, batch: Any
+        self, plan: Plan, layout: Any, on_cpu: bool, rows: Rows, moving: Moving, still: Still, batch: Any
     ) -> tuple[Moving, dict[str, Array]]:
         self._traces.append((plan, describe_batch(rows.unpadded(batch))))
-        strategy, work = self._strategy, self._work(plan, rows, moving, still, batch)
+        strategy, work = self._strategy, self._work(plan, rows, moving, still, batch, on_cpu)
         if isinstance(strategy, LocalSGD):
             moving, means, finite = rules.local_sgd(strategy, work, moving)
         elif isinstance(strategy, Asynchronous) and strategy.staleness:
