@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 
 import embrax as ex
 from embrax import nn
@@ -12,7 +13,8 @@ X = examples(8)["x"]
 
 
 def blocks(count=4):
-    return [nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()) for _ in range(count)]
+    # A bias right before the norm has only rounding error for a gradient, which LARS scales up.
+    return [nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.BatchNorm1d(3)) for _ in range(count)]
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -62,3 +64,19 @@ def test_errors_name_a_block():
         ex.apply(nn.Stack(blocks()).init(KEY), jnp.ones((2, 5)))
     with pytest.raises(ex.ConfigError, match="no values yet"):
         nn.Stack(blocks()).eval()(X)
+
+
+def test_the_backward_pass_keeps_products_but_nothing_elementwise():
+    model = nn.Stack(nn.Sequential(nn.Linear(3, 5), nn.GELU(), nn.Linear(5, 3)) for _ in range(4))
+    _, pull_back = jax.vjp(lambda m: m(X), model.init(KEY))
+    assert [x.shape for x in jax.tree.leaves(pull_back)].count((4, 8, 5)) == 1
+
+
+def test_a_block_with_a_side_effect_has_a_gradient_and_runs_once():
+    class Noisy(ex.Module):
+        def __call__(self, x):
+            return x * io_callback(lambda: np.float32(next(factors)), np.float32(0), ordered=True)
+
+    factors = iter([3, 5, 7])
+    assert jax.grad(nn.Stack([Noisy(), Noisy()]))(jnp.array(2.0)) == 15
+    assert list(factors) == [7]

@@ -6,12 +6,17 @@ from typing import Any
 
 import jax
 
-from embrax.core.tracing import ELEMENTWISE, uses_primitive
+from embrax.core.tracing import ELEMENTWISE, primitives_in
 
-_FUSED = ELEMENTWISE | {"iota", "broadcast_in_dim", "reshape", "squeeze", "split", "transpose"}
+_FUSED = ELEMENTWISE | {
+    *("iota", "broadcast_in_dim", "reshape", "squeeze", "split", "transpose"),
+    *("bitcast_convert_type", "polynomial"),
+}
 
 
 def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
+    if primitive.name == "custom_jvp_call":
+        return not primitives_in(params["call_jaxpr"]) <= _FUSED | {"jit", "custom_jvp_call"}
     return primitive.name not in _FUSED
 
 
@@ -26,7 +31,7 @@ def fast_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, *, lean: bool
     if lean and not jaxpr.effects:  # A checkpoint refuses most effects.
         step = jax.checkpoint(step, policy=_is_costly, prevent_cse=False)
     rolled = functools.partial(jax.lax.scan, step)
-    if not uses_primitive(jaxpr, "conv_general_dilated"):
+    if "conv_general_dilated" not in primitives_in(jaxpr):
         return rolled(init, xs)
     unrolled = functools.partial(rolled, unroll=True)
     return jax.lax.platform_dependent(init, xs, cpu=unrolled, default=rolled)

@@ -64,12 +64,11 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
     return jax.tree.map(mark, tree)
 
 
-def uses_primitive(jaxpr: Any, name: str) -> bool:
-    """Whether a jaxpr, or any nested in it, holds the named primitive."""
+def primitives_in(jaxpr: Any) -> set[str]:
+    """The names of the primitives in a jaxpr, and in any nested in it."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(
-        uses_primitive(inner, name) for inner in core.subjaxprs(jaxpr)
-    )
+    own = {eqn.primitive.name for eqn in jaxpr.eqns}
+    return own.union(*map(primitives_in, core.subjaxprs(jaxpr)))
 
 
 def largest_result(jaxpr: Any) -> int:
@@ -119,7 +118,10 @@ def as_program(traced: Any) -> Program:
         def run(*operands: Any, **changes: Any) -> list[Any]:
             params, source = eqn.primitive.get_bind_params(eqn.params | changes), eqn.source_info
             scopes = source_info_util.current_name_stack() + source.name_stack
-            with eqn.ctx.manager, source_info_util.user_context(source.traceback, name_stack=scopes):
+            with (
+                eqn.ctx.manager,
+                source_info_util.user_context(source.traceback, name_stack=scopes),
+            ):
                 result = eqn.primitive.bind(*operands, **params)
             return list(result) if eqn.primitive.multiple_results else [result]
 

@@ -16,14 +16,16 @@ _NO_CONVOLUTIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUC
 
 def is_on_cpu(array: Any) -> bool:
     """Whether a jitted call on this array compiles for the CPU."""
-    if jax.config.jax_disable_jit or not isinstance(array, jax.Array):
+    if jax.config.jax_disable_jit or not isinstance(array, jax.Array):  # type: ignore[attr-defined]
         return False
-    return next(iter(array.sharding.device_set)).platform == "cpu"  # type: ignore[no-any-return]
+    device: Any = next(iter(array.sharding.device_set))
+    return bool(device.platform == "cpu")
 
 
 def compiler_options(jaxpr: Any) -> dict[str, Any]:
     """What speeds up this program, of the options that XLA knows and `XLA_FLAGS` leaves open."""
-    options: dict[str, Any] = {}
+    # At level 3, LLVM unrolls the loops over small arrays whole: slow to compile, and no faster.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 2}
     # An array that is larger than a block would get memory that nothing else reuses.
     largest = largest_result(jaxpr)
     if blocks := [size for size in _BLOCK_BYTES if size >= largest]:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from embrax.core.tracing import ELEMENTWISE, Equation, as_program, uses_primitive
+from embrax.core.tracing import ELEMENTWISE, Equation, as_program, primitives_in
 
 _CONVOLUTION = "conv_general_dilated"
 
@@ -23,7 +23,7 @@ def with_channels_last(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, for arguments and results that are pytrees of arrays."""
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     arrays = jax.tree.leaves(args)
-    if uses_primitive(jaxpr, _CONVOLUTION):
+    if _CONVOLUTION in primitives_in(jaxpr):
         results = [x.with_last(None) for x in _run(jaxpr, [_Held(x, None) for x in arrays])]
     else:
         results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays)
@@ -74,7 +74,12 @@ def _run(jaxpr: Any, inputs: list[_Held]) -> list[_Held]:
 
 def _apply(equation: Equation, operands: list[_Held]) -> list[_Held]:
     name, params = equation.name, equation.params
-    if name == "jit" or (name in ("checkpoint", "remat2") and params["prevent_cse"] is False):
+    if name == "jit":
+        return _run(params["jaxpr"], operands)
+    if name == "remat2":
+        if params["differentiated"] and params["prevent_cse"]:  # As JAX lowers it.
+            arrays = lax.optimization_barrier([x.array for x in operands])
+            operands = [_Held(array, x.last) for array, x in zip(arrays, operands, strict=True)]
         return _run(params["jaxpr"], operands)
     if name == "custom_jvp_call":  # All differentiation is done.
         return _run(params["call_jaxpr"], operands)
@@ -98,7 +103,7 @@ def _convolution(equation: Equation, input: _Held, kernel: _Held) -> list[_Held]
     last = of_output[1]
     stored = tuple(map(_order(len(of_output), last).index, of_output))
     numbers = lax.ConvDimensionNumbers(input.places(of_input), kernel.places(of_kernel), stored)
-    return [_held(*equation.run(input.array, kernel.array, dimension_numbers=numbers), last)]
+    return [_held(equation.run(input.array, kernel.array, dimension_numbers=numbers)[0], last)]
 
 
 # A rule takes the equation, its operands, and the operand whose order the results follow.
@@ -140,7 +145,7 @@ def _stack(equation: Equation, operands: list[_Held], lead: Any) -> list[_Held]:
     axis = equation.params["axis"]
     last = lead.last + (axis <= lead.last)
     place = _order(lead.array.ndim + 1, last).index(axis)
-    return [_held(*equation.run(*(x.with_last(lead.last) for x in operands), axis=place), last)]
+    return [_held(equation.run(*(x.with_last(lead.last) for x in operands), axis=place)[0], last)]
 
 
 def _transpose(equation: Equation, _: list[_Held], input: Any) -> list[_Held]:

@@ -123,11 +123,20 @@ class TrainStep:
             jax.random.wrap_key_data(still.key, impl=plan.key_impl), moving.step
         )
         scale = moving.scaling.get("scale")
-        objective = Objective(self._loss_fn, plan, self._compute_dtype, still.fixed, key, scale, on_cpu)
+        objective = Objective(
+            self._loss_fn, plan, self._compute_dtype, still.fixed, key, scale, on_cpu
+        )
         return Work(objective, batch, rows, self._accumulate, self._mesh)
 
     def _step(
-        self, plan: Plan, layout: Any, on_cpu: bool, rows: Rows, moving: Moving, still: Still, batch: Any
+        self,
+        plan: Plan,
+        layout: Any,
+        on_cpu: bool,
+        rows: Rows,
+        moving: Moving,
+        still: Still,
+        batch: Any,
     ) -> tuple[Moving, dict[str, Array]]:
         self._traces.append((plan, describe_batch(rows.unpadded(batch))))
         strategy, work = self._strategy, self._work(plan, rows, moving, still, batch, on_cpu)

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import embrax as ex
+from embrax import nn
+from embrax.train import compiler_cpu, step as step_module
+from embrax.train.compiler_cpu import compiler_options
+from tests.support import KEY, Weight, new_state
+
+BLOCKS = "xla_multiheap_size_constraint_per_heap"
+
+
+def options_for(megabytes):
+    return compiler_options(jax.make_jaxpr(jax.jit(lambda: jnp.ones(megabytes << 18).sum()))())
+
+
+def test_a_block_holds_the_largest_array_or_there_are_no_blocks():
+    assert [options_for(size).get(BLOCKS) for size in (1, 20, 40)] == [16 << 20, 30 << 20, None]
+
+
+def test_the_users_flags_win(monkeypatch):
+    options_for(1)
+    monkeypatch.setenv("XLA_FLAGS", f"--{BLOCKS}=5")
+    assert BLOCKS not in options_for(1)
+
+
+def test_an_option_that_xla_lacks_is_told_from_one_that_it_has():
+    assert compiler_cpu._is_known(BLOCKS, 1 << 20)
+    assert not compiler_cpu._is_known("xla_cpu_no_such_option", 1)
+
+
+def test_large_batches_reuse_memory_after_a_small_one():
+    def loss(model, x):
+        for _ in range(8):
+            x = jnp.sort(x)
+        return model(x.sum())
+
+    step, state = ex.make_train_step(loss), new_state(Weight(jnp.ones(())))
+    step(state, np.ones((1, 1024), np.float32))
+    large = np.ones((10_000, 1024), np.float32)
+    assert (
+        step.lower(state, large).compile().memory_analysis().temp_size_in_bytes < 3 * large.nbytes
+    )
+
+
+def test_a_step_that_is_exported_for_a_gpu_has_no_cpu_form(monkeypatch):
+    monkeypatch.setattr(step_module, "compiler_options", lambda _: pytest.fail("CPU options"))
+    step = ex.make_train_step(lambda model, x: model(x).mean())
+    state = new_state(nn.Conv2d(2, 3, 3).init(KEY))
+    closed_over = jax.jit(lambda: step(state, np.ones((1, 2, 4, 4), np.float32))[1]["loss"])
+    text = jax.export.export(closed_over, platforms=["cuda"])().mlir_module()
+    assert "[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]" in text
+
+
+def test_the_loss_sees_values_when_jit_is_disabled():
+    seen = []
+    step = ex.make_train_step(lambda m, x: seen.append(float(x[0])) or m(x).mean())
+    with jax.disable_jit():
+        step(new_state(Weight(jnp.ones(()))), np.full(2, 3.0))
+    assert seen == [3]
