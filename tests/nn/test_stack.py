@@ -75,7 +75,10 @@ def test_the_backward_pass_keeps_products_but_nothing_elementwise():
 def test_a_block_with_a_side_effect_has_a_gradient_and_runs_once():
     class Noisy(ex.Module):
         def __call__(self, x):
-            return x * io_callback(lambda: np.float32(next(factors)), np.float32(0), ordered=True)
+            return x * io_callback(draw, np.float32(0), jax.lax.stop_gradient(x), ordered=True)
+
+    def draw(_):
+        return np.float32(next(factors))
 
     factors = iter([3, 5, 7])
     assert jax.grad(nn.Stack([Noisy(), Noisy()]))(jnp.array(2.0)) == 15
