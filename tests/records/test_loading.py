@@ -117,6 +117,15 @@ def test_only_matrices_are_transposed():
     assert 'pass transpose=["head.weight"]' in error_of(net(), arrays)
 
 
+def test_advice_to_transpose_names_the_square_matrices_too():
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(3, 3, bias=False))
+    arrays = {"0.weight": np.ones((2, 3)), "1.weight": np.ones((3, 3))}
+    assert re.search(r"square +1\.weight fits either way", error_of(model, arrays))
+    assert "square" not in error_of(model, arrays, transpose="1")
+    assert "square" not in error_of(model, arrays | {"0.weight": np.ones((2, 5))})
+    assert ex.load_record(model, arrays, transpose="0")[0].weight.shape == (3, 2)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_loading_casts_to_the_models_dtypes(dtype):
     loaded = ex.load_record(ex.cast(net(), dtype), net_arrays(np.float64))

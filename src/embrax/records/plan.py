@@ -76,6 +76,7 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
             fills.setdefault(leaf.path, (leaf, []))[1].append(reads[name])
             faults += _shape_faults(name, leaf, shapes[name], name in flipped)
             faults += _dtype_faults(name, leaf, source.dtypes[reads[name].key])
+    faults += _square_faults(targets, {x: shapes[x] for x in shapes if x not in flipped})
     filled_owners = {path.rpartition(".")[0] for path in fills}
     for name, leaf in targets.items():
         if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
@@ -121,6 +122,19 @@ def _shape_faults(
     if len(shape) == 2 and shape[::-1] == wanted:
         text += "  (take it out of transpose)" if transposed else f'  (pass transpose=["{name}"])'
     return [("shape", text)]
+
+
+def _square_faults(
+    targets: dict[str, Leaf], shapes: dict[str, tuple[int, ...]]
+) -> list[tuple[str, str]]:
+    """Where some matrices are stored transposed, the square ones that would load either way."""
+    matrices = {name: x for name, x in shapes.items() if name in targets and len(x) == 2}
+    fitting = {name: x for name, x in matrices.items() if x[::-1] == targets[name].value.shape}
+    square = [name for name, (rows, columns) in fitting.items() if rows == columns > 1]
+    if all(rows == columns for rows, columns in fitting.values()):
+        return []
+    hint = "  (if it is stored like the others, add it to transpose too)"
+    return [("square", f"{name} fits either way round{hint}") for name in square]
 
 
 def _dtype_faults(name: str, leaf: Leaf, stored: np.dtype[Any]) -> list[tuple[str, str]]:
