@@ -117,6 +117,13 @@ def test_no_file_runs_code(write, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_a_later_pickle_protocol_is_named_as_the_cause(theirs, tmp_path):
+    torch.save(theirs.state_dict(), tmp_path / "file.pt", pickle_protocol=4)
+    with pytest.raises(ex.RecordError, match=r"file\.pt uses pickle protocol 4"):
+        ex.load(build(nn), tmp_path / "file.pt")
+
+
 def test_damaged_pytorch_files_are_refused(theirs, tmp_path):
     path = tmp_path / "file.pt"
     torch.save(theirs.state_dict(), path)

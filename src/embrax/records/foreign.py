@@ -102,6 +102,12 @@ def open_torch(path: Path) -> Source:
             content = torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
+            if "Unsupported operand 149" in str(error):  # FRAME, which protocol 4 introduced.
+                raise RecordError(
+                    f"{path} uses pickle protocol 4 or later, which cannot be read without "
+                    "rebuilding Python objects, and embrax runs no code from files. Save the "
+                    "weights with torch.save(model.state_dict(), path) and no pickle_protocol."
+                ) from None
             raise RecordError(
                 f"{path} is damaged, or holds Python objects{f' ({found[1]})' if found else ''} "
                 "that only running its code could rebuild, which embrax never does. "

@@ -10,6 +10,7 @@ import numpy as np
 
 from embrax.core.errors import RecordError
 from embrax.core.lazy import Placeholder, not_initialized
+from embrax.core.node import Node
 from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.core.tracing import is_traced
@@ -43,6 +44,11 @@ class MappingSource(Source):
                 self._add(value, name)
             elif isinstance(value, Placeholder):
                 raise not_initialized(f"{name} in {self.label}")
+            elif isinstance(value, Node):
+                raise RecordError(
+                    f"{name} in {self.label} is a {type(value).__name__}, not an array. "
+                    "Put ex.to_record(model) in its place."
+                )
             elif isinstance(value, jax.Array) or is_torch_tensor(value):
                 self.arrays[name] = value
             else:
