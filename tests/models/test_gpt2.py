@@ -191,3 +191,15 @@ def test_a_config_that_cannot_be_honoured_is_refused(change, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | change))
     with pytest.raises(ex.ConfigError, match=rf"config\.json .*{next(iter(change))}"):
         GPT2.from_pretrained(tmp_path)
+
+
+def test_rows_of_different_lengths_are_refused_with_the_fix(model):
+    with pytest.raises(ex.ShapeError, match=r"token ids differ in length\. Pad them"):
+        model.generate([[1, 2], [3]], 2)
+    with pytest.raises(ex.ShapeError, match="attention_mask differ in length"):
+        model([[1, 2], [3, 4]], [[1, 1], [1]])
+
+
+def test_labels_do_not_wrap_to_32_bits(model):
+    with pytest.raises(ex.ShapeError, match="must fit 32 bits"):
+        model.loss(PADDED, PADDED + 2**32, MASK)

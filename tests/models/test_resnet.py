@@ -85,3 +85,9 @@ def test_mistakes_are_refused():
         ResNet(blocks=[1, 1])
     with pytest.raises(ex.ShapeError, match="but got uint8"):
         ResNet(**SMALL)(np.zeros((1, 3, 8, 8), np.uint8))
+
+
+def test_a_list_of_images_is_a_batch():
+    model = ex.load_record(ResNet(**SMALL), draw_weights(ResNet(**SMALL))).eval()
+    images = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
+    np.testing.assert_array_equal(model(list(images)), model(images))

@@ -21,17 +21,29 @@ Cache: TypeAlias = tuple[Array, Array]
 _BUCKET = 64
 
 
+def _as_rows(value: Any, name: str) -> Any:
+    try:
+        return value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError:
+        raise ex.ShapeError(
+            f"The rows of {name} differ in length. Pad them to one length, and pass an "
+            "attention_mask that is 1 at tokens and 0 at padding."
+        ) from None
+
+
 def check_tokens(input_ids: Any, attention_mask: Any) -> tuple[Any, Any]:
     """The ids as an array of integers, and the mask, if any, as booleans of the same shape."""
-    ids = input_ids if isinstance(input_ids, jax.Array) else np.asarray(input_ids)
+    ids = _as_rows(input_ids, "token ids")
     if not ids.ndim or not ids.shape[-1] or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ex.ShapeError(
             "Token ids must be integers of shape (..., tokens), with one token or more, "
             f"but got {ids.dtype} {ids.shape}."
         )
+    if isinstance(ids, np.ndarray) and (wrong := ids[ids != ids.astype(np.int32)]).size:
+        raise ex.ShapeError(f"Token ids must fit 32 bits, but got {wrong[0]}.")
     if attention_mask is None:
         return ids, None
-    mask = attention_mask if isinstance(attention_mask, jax.Array) else np.asarray(attention_mask)
+    mask = _as_rows(attention_mask, "attention_mask")
     if mask.shape != ids.shape:
         raise ex.ShapeError(
             f"attention_mask must have the ids' shape {ids.shape}, but got {mask.shape}."

@@ -132,7 +132,8 @@ class ResNet(ex.Module):
 
     def features(self, images: Array) -> Array:
         """What the head sees. Shapes: `(batch, in_channels, h, w) -> (batch, num_features)`."""
-        if jnp.ndim(images) != 4 or not jnp.issubdtype(images.dtype, jnp.floating):
+        images = images if isinstance(images, Array) else jnp.array(images)
+        if images.ndim != 4 or not jnp.issubdtype(images.dtype, jnp.floating):
             raise ex.ShapeError(
                 "The images must be floating and (batch, channels, height, width), but got "
                 f"{images.dtype} {images.shape}. Scale and normalise pixels first."
