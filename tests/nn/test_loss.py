@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec as P
 
 from embrax import nn
-from embrax.core.errors import IndexRangeError, ShapeError
+from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
 from embrax.core.mean import Mean
 from embrax.core.replicas import REPLICA_AXIS
 from embrax.nn import functional as F
@@ -231,3 +231,9 @@ def test_ctc_of_a_target_that_is_too_long_leaves_the_rest_alone(zero_infinity, e
     slopes, losses = jax.jit(jax.grad(total, has_aux=True))(log_probs, np.array([3, 1]))
     close(losses, [expected, np.log(2)])
     close(slopes, [[[0, 0], [0, -1]], [[0, 0], [0, 0]]])
+
+
+@pytest.mark.parametrize("loss", [nn.MSELoss, nn.CrossEntropyLoss])
+def test_arrays_given_to_the_class_are_refused_with_the_fix(loss):
+    with pytest.raises(ConfigError, match="Build a loss and then call it"):
+        loss(LOGITS, LABELS)

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.checks import require_choice
+from embrax.core.errors import ConfigError
 from embrax.core.mean import Mean
 from embrax.core.replicas import shared_denominator
 
@@ -27,6 +28,12 @@ def choose_reduction(
     require_choice("reduction", reduction, choices)
     if size_average is None and reduce is None:
         return reduction
+    for name, flag in {"size_average": size_average, "reduce": reduce}.items():
+        if shape := getattr(flag, "shape", ()):
+            raise ConfigError(
+                f"{name} must be None, True or False, but got an array of shape {shape}. "
+                "Build a loss and then call it, as in nn.MSELoss()(input, target)."
+            )
     require_choice("size_average", size_average, (None, True, False))
     require_choice("reduce", reduce, (None, True, False))
     if reduce is not None and not reduce:
