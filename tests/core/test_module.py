@@ -256,3 +256,18 @@ def test_summary_lists_paths_kinds_shapes_counts_and_bytes():
     assert ["0.bias", "frozen", "param", "(40,)", "float32", "40", "160"] in rows
     assert ["1.running_var", "buffer", "(40,)", "float32", "40", "160"] in rows
     assert rows[-1][:4] == ["Sequential:", "1,320", "parameters", "(1,280"]
+
+
+def test_a_property_of_a_container_keeps_its_own_error():
+    class Tower(nn.Sequential):
+        @property
+        def width(self):
+            return self[0].width
+
+    with pytest.raises(AttributeError, match=r"Linear.* has no attribute 'width'"):
+        _ = Tower(nn.Linear(2, 2)).width
+
+
+def test_sequential_says_to_unpack_a_list():
+    with pytest.raises(ex.ConfigError, match=r"Unpack it with \*"):
+        nn.Sequential([nn.ReLU()])

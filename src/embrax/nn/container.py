@@ -19,9 +19,10 @@ class _Container(Module):
         self.layers = dict(layers) if isinstance(layers, Mapping) else tuple(layers)
         for key, layer in self._named().items():
             if isinstance(layer, type) or not (isinstance(layer, Module) or callable(layer)):
+                fix = " Unpack it with *." if isinstance(layer, list | tuple | Iterator) else ""
                 raise ConfigError(
                     f"{type(self).__name__} holds layers such as nn.ReLU(), or functions, "
-                    f"but item {key!r} is {layer!r}."
+                    f"but item {key!r} is {layer!r}.{fix}"
                 )
             if key in self._roles and key != "layers":
                 raise ConfigError(f"{key!r} is a field of {type(self).__name__}. Rename the item.")
@@ -36,7 +37,7 @@ class _Container(Module):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and "_layout" in self.__dict__ and name in self._named():
             return self._named()[name]
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return object.__getattribute__(self, name)  # Keeps the error of a property that failed.
 
 
 class _Ordered(_Container):

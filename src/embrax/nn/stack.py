@@ -1,12 +1,18 @@
 """Identical blocks under one scan."""
 
+import dataclasses
+import enum
 import itertools
-from collections.abc import Callable, Iterable
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from embrax.core.apply import detach, run
+from embrax.core.arrays import is_array
 from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder
 from embrax.core.lift import remat
@@ -19,6 +25,8 @@ from embrax.core.tracing import vary, varying_axes
 from embrax.nn.container import _Ordered
 
 __all__ = ["Stack"]
+
+_VALUES = (numbers.Number, str, bytes, slice, range, frozenset, enum.Enum, np.generic, np.dtype)
 
 
 class _CarryChanged(Exception):
@@ -50,7 +58,7 @@ class Stack(_Ordered):
             raise ConfigError("Stack holds modules only. Put a function inside a block.")
 
     def _part(self, items: list[Any]) -> "Stack":
-        return Stack(items, remat=self.remat)
+        return Stack(items[0] if isinstance(self.layers, Mapping) else items, remat=self.remat)
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         def call(block: Any, x: Any) -> Any:
@@ -59,23 +67,47 @@ class Stack(_Ordered):
 
             return remat(once)(x) if self.remat else once(x)
 
-        others = jax.tree.leaves((args, kwargs), is_leaf=lambda x: isinstance(x, Module))
+        def call_for_all(block: Any, x: Any) -> Any:
+            before = _flat((args, kwargs))
+            y = call(block, x)
+            after = _flat((args, kwargs))
+            if before[1] != after[1] or not all(map(operator.is_, before[0], after[0])):
+                raise ConfigError(
+                    f"{type(block).__name__} changes one of its arguments in place, but a Stack "
+                    "runs the Python code of like blocks once for them all. Hold the blocks in an "
+                    "nn.ModuleList, and call them in a loop."
+                )
+            return y
+
+        others = _flat((args, kwargs))[0]
         # Under a raw transform, or with modules as arguments, each block makes its own checks.
         binding = open_binding(self)
-        can_scan = not any(isinstance(x, Module) for x in others) and (
-            binding is None or binding.cell.is_current
-        )
+        can_scan = all(map(_is_stateless, others)) and (binding is None or binding.cell.is_current)
         for _, group in itertools.groupby(self, _likeness):
             blocks = list(group)
             while blocks:
-                if can_scan and len(blocks) > 1:
+                if can_scan and len(blocks) > 1 and all(map(is_array, jax.tree.leaves(input))):
                     try:
-                        input = _scan(call, blocks, input, varying_axes(others))
+                        input = _scan(call_for_all, blocks, input, varying_axes(others))
                         break
                     except _CarryChanged:
                         pass
                 input = call(blocks.pop(0), input)
         return input
+
+
+def _flat(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, Module | Iterator))
+
+
+def _is_stateless(value: Any) -> bool:
+    """Whether all blocks see the same in it, unlike in an iterator or a cache that they fill."""
+    if isinstance(value, Module):
+        return False
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return bool(value.__dataclass_params__.frozen)  # type: ignore[attr-defined]
+    is_function = callable(value) and not hasattr(value, "__self__")
+    return is_function or is_array(value) or isinstance(value, _VALUES)
 
 
 def _likeness(block: Module) -> object:
@@ -87,7 +119,7 @@ def _likeness(block: Module) -> object:
 
 def _types(tree: Any) -> Any:
     arrays, structure = jax.tree.flatten(tree)
-    return structure, [(jax.typeof(x).shape, jax.typeof(x).dtype) for x in arrays]
+    return structure, [(x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, arrays)]
 
 
 def _scan(call: Callable[[Any, Any], Any], blocks: list[Module], x: Any, axes: Any) -> Any:
