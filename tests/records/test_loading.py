@@ -108,6 +108,26 @@ def test_an_option_that_cannot_be_honoured_is_refused(options, error, message):
         ex.load_record(net(), net_arrays(), **options)
 
 
+def numbered(form, numbers):
+    return {f"{form.format(n)}.weight": np.full((2, 2), float(n)) for n in numbers}
+
+
+@pytest.mark.parametrize("form", ["fc{}", "layers.{}"])
+def test_suggested_renames_keep_numbered_layers_in_order(form):
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(11)))
+    arrays = dict(sorted(numbered(form, range(1, 12)).items()))
+    rules = dict(re.findall(r'rename={r"(.*)": "(.*)"}', error_of(model, arrays)))
+    loaded = ex.load_record(model, arrays, rename=rules)
+    assert [float(layer.weight[0, 0]) for layer in loaded] == list(range(1, 12))
+
+
+def test_no_rename_is_suggested_that_would_shuffle_layers():
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "024"})
+    message = error_of(model, numbered("{}", range(3)))
+    assert re.search(r"unexpected +1\.weight", message)
+    assert "rename" not in message
+
+
 def test_only_matrices_are_transposed():
     with pytest.raises(ex.ConfigError, match=r"weight has shape \(2, 2, 2\)"):
         ex.load_record(

@@ -11,6 +11,8 @@ from embrax.records.record import ancestors
 Shapes = Mapping[str, tuple[int, ...]]
 _COMPARISONS = 20_000  # Keeps the search for look-alikes quick when nothing matches.
 
+_NUMBER = re.compile(r"[0-9]+")
+
 
 @dataclasses.dataclass
 class Mismatch:
@@ -22,7 +24,11 @@ class Mismatch:
     loaded: list[str]
 
     def lines(self) -> str:
-        guesses = self._guesses()
+        guesses = self._guesses(self._by_prefix())
+        if self._reordering(guesses):
+            guesses = self._guesses({})
+        unsound = self._reordering(guesses)
+        guesses = {key: guess for key, guess in guesses.items() if guess[1] not in unsound}
         rows = [("missing", path) for path in self.missing]
         for key in self.unexpected:
             hint = (
@@ -33,8 +39,7 @@ class Mismatch:
             rows.append(("unexpected", key + hint))
         return "\n".join(f"  {kind:<11} {text}" for kind, text in [*rows, *self.faults])
 
-    def _guesses(self) -> dict[str, tuple[str, str]]:
-        """For unexpected keys, the missing path that each may be, and the option that says so."""
+    def _by_prefix(self) -> dict[str, tuple[str, str]]:
         guesses: dict[str, tuple[str, str]] = {}
         votes = collections.Counter(
             above + "."
@@ -47,6 +52,12 @@ class Mismatch:
                 for key in self.unexpected:
                     if key.startswith(prefix) and key.removeprefix(prefix) in self.missing:
                         guesses[key] = key.removeprefix(prefix), f'prefix="{prefix}"'
+        return guesses
+
+    def _guesses(self, known: Mapping[str, tuple[str, str]]) -> dict[str, tuple[str, str]]:
+        """For unexpected keys, the missing path that each may be, and the option that says so."""
+        guesses = dict(known)
+        old_series, new_series = _series(self.unexpected), _series(self.missing)
         taken = {path for path, _ in guesses.values()}
         left = {path: shape for path, shape in self.missing.items() if path not in taken}
         budget = _COMPARISONS
@@ -57,6 +68,10 @@ class Mismatch:
             path = _nearest(key, shape, left)
             if path is None:
                 continue
+            # Numbering may start at 0 or 1 and skip activations, so equal series pair in order.
+            olds = [x for x in old_series[_form(key), shape] if x not in guesses]
+            news = [x for x in new_series[_form(path), left[path]] if x in left]
+            path = news[olds.index(key)] if len(olds) == len(news) else path
             regex, replacement = next(
                 rule for rule in _rules(key, path) if self._is_safe(*rule, key, path)
             )
@@ -66,10 +81,40 @@ class Mismatch:
                     guesses[other] = new, f'rename={{r"{regex}": "{replacement}"}}'
         return guesses
 
+    def _reordering(self, guesses: Mapping[str, tuple[str, str]]) -> set[str]:
+        """The options that would shuffle numbered layers, which may then load without an error."""
+        moves = {key: key for key in self.loaded} | {key: x[0] for key, x in guesses.items()}
+        groups = collections.defaultdict(list)
+        for key in sorted(moves, key=_numbers):
+            groups[_form(key), _form(moves[key])].append(key)
+        return {
+            guesses[key][1]
+            for keys in groups.values()
+            if keys != sorted(keys, key=lambda x: _numbers(moves[x]))
+            for key in keys
+            if key in guesses
+        }
+
     def _is_safe(self, regex: str, replacement: str, key: str, path: str) -> bool:
         """Whether the rule gives `path`, and leaves alone the keys that fit already."""
         search = re.compile(regex).search
         return re.sub(regex, replacement, key) == path and not any(map(search, self.loaded))
+
+
+def _form(name: str) -> str:
+    return _NUMBER.sub("0", name)
+
+
+def _numbers(name: str) -> list[tuple[int, str]]:
+    return [(len(digits), digits) for digits in _NUMBER.findall(name)]
+
+
+def _series(shapes: Shapes) -> dict[tuple[str, tuple[int, ...]], list[str]]:
+    """The names, in order, grouped by shape and by what they are without their numbers."""
+    groups = collections.defaultdict(list)
+    for name in sorted(shapes, key=_numbers):
+        groups[_form(name), shapes[name]].append(name)
+    return groups
 
 
 def _nearest(key: str, shape: tuple[int, ...], paths: Shapes) -> str | None:
