@@ -1,6 +1,6 @@
 """A full AdamW step on five models: embrax beside plain JAX, Equinox, Flax NNX and PyTorch.
 
-python -m benchmarks.steps [MODEL ...] [--rounds N] [--no-startup]
+python -m benchmarks.steps [MODEL ...] [--rounds N] [--startups N]
 
 All start from the same weights, and must agree on the first losses before they are timed.
 Start-up and memory are measured in a new process for each contestant.
@@ -91,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-startup", action="store_true", help="time the steps alone")
+    parser.add_argument("--startups", type=int, default=1, help="new processes for each; may be 0")
     parser.add_argument("--startup-of", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.startup_of:
@@ -105,11 +105,15 @@ def main():
         rows = [
             (name, "step ms", "embrax's speed-up", "of peak", "init s", "first step s", "peak MB")
         ]
+        starts = {entry: [] for entry in times}
+        for entry in [*times] * options.startups:
+            command = "benchmarks.steps", name, "--startup-of", *entry
+            starts[entry].append(timing.in_new_process(*command))
         for entry, own in times.items():
             cold = ["-"] * 3
-            if not options.no_startup:
-                cold = timing.in_new_process("benchmarks.steps", name, "--startup-of", *entry)
-                cold = [f"{x:.{digits}f}" for x, digits in zip(cold, (3, 2, 0), strict=True)]
+            if options.startups:
+                medians = np.median(starts[entry], axis=0)
+                cold = [f"{x:.{digits}f}" for x, digits in zip(medians, (3, 2, 0), strict=True)]
             share = 6 * workload.multiply_adds / statistics.median(own) / peak
             speed_up = timing.ratio(own, times["embrax", "default"])
             label = " ".join(entry).removesuffix(" default")

@@ -112,10 +112,10 @@ def test_between_syncs_only_scalars_cross_devices():
 def test_the_stale_sum_does_not_depend_on_this_steps_batch():
     jaxpr = replica_programs(ex.Asynchronous(1))
     from_batch, sums = {len(jaxpr.jaxpr.invars) - 1}, []
-    for raw, equation in zip(jaxpr.eqns, as_program(jaxpr).equations, strict=True):
+    for equation in as_program(jaxpr).equations:
         depends = bool(from_batch & set(equation.inputs))
         from_batch |= set(equation.outputs) if depends else set()
-        if re.search(r"f32\[1000\] = psum", str(raw)):
+        if re.search(r"f32\[1000\] = psum", str(equation.params.get("jaxpr"))):
             sums.append(depends)
     assert sums == [False]
 

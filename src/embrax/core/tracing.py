@@ -1,7 +1,8 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -101,38 +102,53 @@ class Program(NamedTuple):
 
 
 def as_program(traced: Any) -> Program:
-    jaxpr, consts = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-    numbers: dict[Any, int] = {var: i for i, var in enumerate(jaxpr.invars)}
-    constants = {}
+    """A jaxpr's operations, with those of each nested `jit` in its place."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    program, fresh = Program({}, [], []), itertools.count(len(jaxpr.invars))
+    literals: dict[Hashable, int] = {}
 
-    def number(var: Any) -> int:
-        if not isinstance(var, core.Literal):
-            return numbers.setdefault(var, len(numbers))
-        index = numbers.setdefault((var.aval, np.asarray(var.val).tobytes()), len(numbers))
-        constants[index] = var.val
+    def constant(value: Any) -> int:
+        program.constants[index := next(fresh)] = value
         return index
 
-    constants.update(zip(map(number, jaxpr.constvars), consts, strict=True))
+    def add(traced: Any, inputs: Iterable[int], outer: Any) -> list[int]:
+        jaxpr = getattr(traced, "jaxpr", traced)
+        numbers = dict(zip(jaxpr.invars, inputs, strict=True))
+        consts = map(constant, getattr(traced, "consts", ()))
+        numbers.update(zip(jaxpr.constvars, consts, strict=True))
 
-    def convert(eqn: Any) -> Equation:
-        def run(*operands: Any, **changes: Any) -> list[Any]:
-            params, source = eqn.primitive.get_bind_params(eqn.params | changes), eqn.source_info
-            scopes = source_info_util.current_name_stack() + source.name_stack
-            with (
-                eqn.ctx.manager,
-                source_info_util.user_context(source.traceback, name_stack=scopes),
-            ):
-                result = eqn.primitive.bind(*operands, **params)
-            return list(result) if eqn.primitive.multiple_results else [result]
+        def number(var: Any) -> int:
+            if not isinstance(var, core.Literal):
+                return numbers[var]
+            if (key := (var.aval, np.asarray(var.val).tobytes())) not in literals:
+                literals[key] = constant(var.val)
+            return literals[key]
 
-        kind: Any = (eqn.primitive, tuple(eqn.params.items()))
-        try:
-            hash(kind)
-        except TypeError:
-            kind = object()
-        inputs, outputs = list(map(number, eqn.invars)), list(map(number, eqn.outvars))
-        kind = object() if eqn.effects else kind
-        return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run)
+        for eqn in jaxpr.eqns:
+            operands, scopes = list(map(number, eqn.invars)), outer + eqn.source_info.name_stack
+            if eqn.primitive.name == "jit":
+                results = add(eqn.params["jaxpr"], operands, scopes)
+            else:
+                results = [next(fresh) for _ in eqn.outvars]
+                program.equations.append(_equation(eqn, operands, results, scopes))
+            numbers.update(zip(eqn.outvars, results, strict=True))
+        return list(map(number, jaxpr.outvars))
 
-    equations = [convert(eqn) for eqn in jaxpr.eqns]
-    return Program(constants, equations, list(map(number, jaxpr.outvars)))
+    outputs = add(traced, range(len(jaxpr.invars)), source_info_util.current_name_stack())
+    return program._replace(outputs=outputs)
+
+
+def _equation(eqn: Any, inputs: list[int], outputs: list[int], scopes: Any) -> Equation:
+    def run(*operands: Any, **changes: Any) -> list[Any]:
+        params = eqn.primitive.get_bind_params(eqn.params | changes)
+        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)
+        with eqn.ctx.manager, source:
+            result = eqn.primitive.bind(*operands, **params)
+        return list(result) if eqn.primitive.multiple_results else [result]
+
+    kind: Any = object() if eqn.effects else (eqn.primitive, tuple(eqn.params.items()))
+    try:
+        hash(kind)
+    except TypeError:
+        kind = object()
+    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run)

@@ -74,8 +74,6 @@ def _run(jaxpr: Any, inputs: list[_Held]) -> list[_Held]:
 
 def _apply(equation: Equation, operands: list[_Held]) -> list[_Held]:
     name, params = equation.name, equation.params
-    if name == "jit":
-        return _run(params["jaxpr"], operands)
     if name == "remat2":
         if params["differentiated"] and params["prevent_cse"]:  # As JAX lowers it.
             arrays = lax.optimization_barrier([x.array for x in operands])
