@@ -8,7 +8,7 @@ from jax import lax
 import embrax as ex
 from embrax import nn
 from embrax.nn import functional as F
-from embrax.train.layout_cpu import with_channels_last
+from embrax.train.rewrite_cpu import run_rewritten
 from tests.support import KEY, assert_close, classify, new_state
 
 
@@ -71,7 +71,7 @@ def test_any_program_gives_its_own_values_and_gradients(seed):
     rng, both = np.random.default_rng(seed), jax.grad(loss, (0, 1), has_aux=True)
     args = rng.normal(size=(4, 4, 4, 4)), rng.normal(size=(4, 4, 3, 3)) / 6
     with jax.enable_x64():
-        found, expected = jax.jit(lambda *x: (with_channels_last(both, *x), both(*x)))(*args)
+        found, expected = jax.jit(lambda *x: (run_rewritten(both, *x), both(*x)))(*args)
     assert_close(found, expected, 1e-10)
 
 
@@ -132,4 +132,4 @@ def test_nan_reaches_the_same_places():
     x[0, 0, 0, 0], w = np.nan, x[..., 1:4, 1:4].copy()
     expected = run(x, w)
     assert 0 < np.isnan(expected[0]).sum() < x.size
-    assert_close(with_channels_last(run, x, w), expected)
+    assert_close(run_rewritten(run, x, w), expected)

@@ -3,9 +3,11 @@ import copy
 import jax
 import numpy as np
 import optax
+import pytest
 
 import embrax as ex
 from embrax import nn
+from embrax.train.state import all_finite
 from tests.support import KEY, assert_close, classify, examples, new_state
 
 
@@ -41,3 +43,11 @@ def test_donating_a_new_state_leaves_the_frozen_weights_and_the_key():
     jax.jit(lambda x: x, donate_argnums=0)(state)
     assert_close(model, stacked_net(), 0)
     np.testing.assert_array_equal(jax.random.key_data(key), [0, 3])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jax.numpy.bfloat16])
+@pytest.mark.parametrize("last", [1, np.nan, np.inf, -np.inf])
+def test_the_largest_values_count_as_finite_and_one_bad_value_does_not(dtype, last):
+    values = np.full(100_000, jax.numpy.finfo(dtype).max, dtype)
+    values[-1] = last
+    assert jax.jit(all_finite)((values, np.arange(3), 0.0)) == (last == 1)

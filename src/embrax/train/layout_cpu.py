@@ -2,32 +2,20 @@
 
 XLA's CPU convolutions take their channels last. Around each one it transposes a channels-first
 array, and it fuses the neighbouring operations into those transposes, where they are not
-vectorised. So the traced gradient is run again with each convolution's result left as it comes.
-The operations in `_RULES` follow it with their axes renumbered. Any other gets the usual order.
+vectorised. So each convolution's result is left as it comes. The operations in `_RULES` follow it
+with their axes renumbered, and any other gets the usual order.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from embrax.core.tracing import ELEMENTWISE, Equation, as_program, primitives_in
+from embrax.core.tracing import ELEMENTWISE, Equation
 
-_CONVOLUTION = "conv_general_dilated"
-
-
-def with_channels_last(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, for arguments and results that are pytrees of arrays."""
-    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    arrays = jax.tree.leaves(args)
-    if _CONVOLUTION in primitives_in(jaxpr):
-        results = [x.with_last(None) for x in _run(jaxpr, [_Held(x, None) for x in arrays])]
-    else:
-        results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+CONVOLUTION = "conv_general_dilated"
 
 
 def _order(ndim: int, last: int | None) -> list[int]:
@@ -35,7 +23,7 @@ def _order(ndim: int, last: int | None) -> list[int]:
     return sorted(range(ndim), key=lambda axis: axis == last)
 
 
-class _Held(NamedTuple):
+class Held(NamedTuple):
     """A value that is stored with its axis `last` moved to the end, or as it is for `None`."""
 
     array: Any
@@ -59,44 +47,24 @@ class _Held(NamedTuple):
         return lax.transpose(self.array, self.places(_order(self.array.ndim, last)))
 
 
-def _held(array: Any, last: int) -> _Held:
-    return _Held(array, None if last == array.ndim - 1 else last)
+def _held(array: Any, last: int) -> Held:
+    return Held(array, None if last == array.ndim - 1 else last)
 
 
-def _run(jaxpr: Any, inputs: list[_Held]) -> list[_Held]:
-    program = as_program(jaxpr)
-    values = dict(enumerate(inputs)) | {i: _Held(x, None) for i, x in program.constants.items()}
-    for equation in program.equations:
-        results = _apply(equation, [values[index] for index in equation.inputs])
-        values.update(zip(equation.outputs, results, strict=True))
-    return [values[index] for index in program.outputs]
-
-
-def _apply(equation: Equation, operands: list[_Held]) -> list[_Held]:
+def run_held(equation: Equation, operands: list[Held]) -> list[Held]:
     name, params = equation.name, equation.params
-    if name == "remat2":
-        if params["differentiated"] and params["prevent_cse"]:  # As JAX lowers it.
-            arrays = lax.optimization_barrier([x.array for x in operands])
-            operands = [_Held(array, x.last) for array, x in zip(arrays, operands, strict=True)]
-        return _run(params["jaxpr"], operands)
-    if name == "custom_jvp_call":  # All differentiation is done.
-        return _run(params["call_jaxpr"], operands)
-    if name == "cond" and params.get("branches_platforms"):
-        suits = [x is None or "cpu" in x for x in params["branches_platforms"]]
-        if any(suits):
-            return _run(params["branches"][suits.index(True)], operands[1:])
     results = None
     if not any(any(getattr(x, "spec", ())) for x in params.values()):  # Those name axes by place.
-        if name == _CONVOLUTION:
+        if name == CONVOLUTION:
             results = _convolution(equation, *operands)
         elif name in _RULES and (moved := [x for x in operands if x.last is not None]):
             results = _RULES[name](equation, operands, max(moved, key=lambda x: x.array.size))
     if results is None:
-        results = [_Held(x, None) for x in equation.run(*(x.with_last(None) for x in operands))]
+        results = [Held(x, None) for x in equation.run(*(x.with_last(None) for x in operands))]
     return results
 
 
-def _convolution(equation: Equation, input: _Held, kernel: _Held) -> list[_Held]:
+def _convolution(equation: Equation, input: Held, kernel: Held) -> list[Held]:
     of_input, of_kernel, of_output = equation.params["dimension_numbers"]
     last = of_output[1]
     stored = tuple(map(_order(len(of_output), last).index, of_output))
@@ -105,13 +73,13 @@ def _convolution(equation: Equation, input: _Held, kernel: _Held) -> list[_Held]
 
 
 # A rule takes the equation, its operands, and the operand whose order the results follow.
-_Rule: TypeAlias = Callable[[Equation, list[_Held], Any], list[_Held] | None]
+_Rule: TypeAlias = Callable[[Equation, list[Held], Any], list[Held] | None]
 
 
 def _keeping_axes(*listed: str, axis: str | None = None) -> _Rule:
     """For an operation whose parameters are `listed` by axis, or name one `axis`."""
 
-    def rule(equation: Equation, operands: list[_Held], lead: _Held) -> list[_Held]:
+    def rule(equation: Equation, operands: list[Held], lead: Held) -> list[Held]:
         params = equation.params
         changes: dict[str, Any] = {
             name: tuple(params[name][i] for i in lead.order) for name in listed if params[name]
@@ -119,7 +87,7 @@ def _keeping_axes(*listed: str, axis: str | None = None) -> _Rule:
         if axis:
             changes[axis] = lead.order.index(params[axis])
         arrays = (x.with_last(lead.last) for x in operands)
-        return [_Held(x, lead.last) for x in equation.run(*arrays, **changes)]
+        return [Held(x, lead.last) for x in equation.run(*arrays, **changes)]
 
     return rule
 
@@ -127,40 +95,40 @@ def _keeping_axes(*listed: str, axis: str | None = None) -> _Rule:
 def _dropping_axes(param: str) -> _Rule:
     """For an operation that removes the axis or axes in `param`."""
 
-    def rule(equation: Equation, _: list[_Held], input: Any) -> list[_Held]:
+    def rule(equation: Equation, _: list[Held], input: Any) -> list[Held]:
         given = equation.params[param]
         axes = given if isinstance(given, Sequence) else [given]
         places = tuple(sorted(input.places(axes)))
         results = equation.run(input.array, **{param: places if axes is given else places[0]})
         if input.last in axes:
-            return [_Held(x, None) for x in results]
+            return [Held(x, None) for x in results]
         return [_held(x, input.last - sum(axis < input.last for axis in axes)) for x in results]
 
     return rule
 
 
-def _stack(equation: Equation, operands: list[_Held], lead: Any) -> list[_Held]:
+def _stack(equation: Equation, operands: list[Held], lead: Any) -> list[Held]:
     axis = equation.params["axis"]
     last = lead.last + (axis <= lead.last)
     place = _order(lead.array.ndim + 1, last).index(axis)
     return [_held(equation.run(*(x.with_last(lead.last) for x in operands), axis=place)[0], last)]
 
 
-def _transpose(equation: Equation, _: list[_Held], input: Any) -> list[_Held]:
+def _transpose(equation: Equation, _: list[Held], input: Any) -> list[Held]:
     sources = equation.params["permutation"]
     last = sources.index(input.last)
     places = input.places([sources[axis] for axis in _order(len(sources), last)])
     return [_held(lax.transpose(input.array, places), last)]
 
 
-def _broadcast(equation: Equation, _: list[_Held], input: Any) -> list[_Held]:
+def _broadcast(equation: Equation, _: list[Held], input: Any) -> list[Held]:
     shape, targets = equation.params["shape"], equation.params["broadcast_dimensions"]
     order = _order(len(shape), targets[input.last])
     places = [order.index(targets[axis]) for axis in input.order]
     return [_held(lax.broadcast_in_dim(input.array, [shape[i] for i in order], places), order[-1])]
 
 
-def _reshape(equation: Equation, _: list[_Held], input: Any) -> list[_Held] | None:
+def _reshape(equation: Equation, _: list[Held], input: Any) -> list[Held] | None:
     """Follows the channels if they stay one whole axis."""
     old, new = input.shape, equation.params["new_sizes"]
     wanted = math.prod(old[: input.last]), old[input.last]

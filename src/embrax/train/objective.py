@@ -19,8 +19,8 @@ from embrax.core.node import Node
 from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.stacking import remembering_stacks
 from embrax.core.tracing import has_axis
-from embrax.train.layout_cpu import with_channels_last
 from embrax.train.plan import Plan
+from embrax.train.rewrite_cpu import run_rewritten
 
 RESERVED_METRICS = ("loss", "skipped", "loss_scale")
 
@@ -148,7 +148,7 @@ class Objective:
 
         gradient = jax.grad(scaled_loss, has_aux=True)
         grads, (updated, metrics, count) = (
-            with_channels_last(gradient, weights) if self.on_cpu else gradient(weights)
+            run_rewritten(gradient, weights) if self.on_cpu else gradient(weights)
         )
         grads = tuple(
             widen(g) if self.loss_scale is None else widen(g) / self.loss_scale for g in grads

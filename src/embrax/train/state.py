@@ -278,8 +278,10 @@ def describe_slot(moving: Moving) -> str:
 
 
 def all_finite(arrays: Any) -> Array:
-    flags = [jnp.isfinite(array).all() for array in jax.tree.leaves(arrays)]
-    return jnp.array(flags, bool).all()
+    # A sum is quicker than a reduction of booleans. Scaled so, finite values cannot overflow it.
+    return jnp.isfinite(
+        sum((widen(jnp.asarray(x)) * 2.0**-40).sum() for x in jax.tree.leaves(arrays))
+    )
 
 
 def choose(condition: Array, new: Any, old: Any) -> Any:
