@@ -156,14 +156,20 @@ class TensorFile(Source):
             raise RecordError(f"{self.label} holds no tensor named {name}.")
         return self._entries[name]
 
+    def _read_at(self, position: int, piece: memoryview) -> int:
+        # preadv needs no lock, so threads read side by side. It stops short at about 2 GB.
+        if hasattr(os, "preadv") and len(piece) < 1 << 30:
+            return os.preadv(self._stream.fileno(), [piece], position)
+        with self._lock:
+            self._stream.seek(position)
+            return self._stream.readinto(piece)  # type: ignore[attr-defined, no-any-return]
+
     def _fill(self, name: str, pieces: Iterator[memoryview]) -> Iterator[None]:
         """Reads a tensor's bytes into each piece in turn, summing them while they are cached."""
         entry, checksum = self._entries[name], 0
         position = self._data_start + entry.start
         for piece in pieces:
-            with self._lock:
-                self._stream.seek(position)
-                count = self._stream.readinto(piece)  # type: ignore[attr-defined]
+            count = self._read_at(position, piece)
             if count != len(piece):
                 raise header.damaged(self.label, f"it was truncated while {name} was being read")
             position += count

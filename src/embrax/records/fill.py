@@ -16,7 +16,7 @@ from embrax.records.convert import cast_checked
 from embrax.records.plan import Plan, Read
 from embrax.records.source import BLOCK_BYTES, HostArray, Source, aligned_empty
 
-_READERS = 2  # One computes a checksum while the other reads.
+_READERS = 2
 
 
 def fill(plan: Plan[N], source: Source) -> N:
@@ -39,7 +39,7 @@ def fill(plan: Plan[N], source: Source) -> N:
                 values[leaf.path] = (tracer.T if reads[0].transposed else tracer).astype(dtype)
             elif source.is_thread_safe and leaf.value.size * dtype.itemsize >= BLOCK_BYTES:
                 pending.append((leaf, pool.submit(_fetch, source, reads, dtype)))
-                settle(keep=_READERS - 1)
+                settle(keep=_READERS)
             else:
                 values[leaf.path] = _place(_fetch(source, reads, dtype), leaf)
         settle(keep=0)
