@@ -31,11 +31,14 @@ def devices():
     step, state = plain_jax.step_and_state(workload, plain_jax.init(workload, 0.0), "i")
     step, state = jax.pmap(step, "i", donate_argnums=0, devices=pair), ex.replicate(state, pair)
     batch = workload.x, workload.y
-    shards = ex.split_batch(batch, len(pair))
+    shards, running = ex.split_batch(batch, len(pair)), []
 
     def plain():
         nonlocal state
         state, loss = step(state, *shards)
+        running.append(loss)
+        if len(running) > 4:  # As embrax does: a full queue can deadlock XLA's CPU collectives.
+            running.pop(0).block_until_ready()
         return [loss]
 
     ours = trainer(workload, batch=batch, strategy=ex.Synchronous(devices=pair))

@@ -309,3 +309,15 @@ def test_bad_batches_are_refused(name, batch, message):
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises(ex.ConfigError, match=message):
         make()
+
+
+def test_a_loop_on_a_split_cpu_stays_a_few_steps_ahead_at_most():
+    def slow(model, x):
+        return model(jax.lax.fori_loop(0, 100, lambda _, y: jnp.sort(-y), x)).mean()
+
+    step, state = ex.make_train_step(slow, ex.Synchronous()), new_state(Weight(jnp.ones(())))
+    x, losses = np.ones((4, 500), np.float32), []
+    for _ in range(12):
+        state, metrics = step(state, x)
+        losses.append(metrics["loss"])
+    assert all(loss.is_ready() for loss in losses[:-5])

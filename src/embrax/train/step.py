@@ -1,5 +1,6 @@
 """The train step."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ from embrax.train.plan import Plan
 from embrax.train.state import Moving, Still, TrainState
 
 _FIRST_SCALE, _LARGEST_SCALE, _GROWTH_INTERVAL = 2.0**15, 2.0**24, 2000
+_IN_FLIGHT = 4
 
 
 def _rescaled(scaling: dict[str, Array], finite: Array) -> dict[str, Array]:
@@ -34,6 +36,10 @@ def _rescaled(scaling: dict[str, Array], finite: Array) -> dict[str, Array]:
     factor = jnp.where(finite, jnp.where(streak >= _GROWTH_INTERVAL, 2.0, 1.0), 0.5)
     scale = jnp.clip(scaling["scale"] * factor, 1.0, _LARGEST_SCALE)
     return {"scale": scale, "streak": streak % _GROWTH_INTERVAL}
+
+
+def _is_split_cpu(mesh: Any) -> bool:
+    return len(mesh.local_devices) > 1 and mesh.local_devices[0].platform == "cpu"
 
 
 class TrainStep:
@@ -54,6 +60,8 @@ class TrainStep:
         self._settings = f"{strategy}, accumulate={accumulate}, compute_dtype={compute_dtype}"
         self._programs: dict[tuple[Plan, Any], Any] = {}
         self._traces: list[tuple[Plan, str]] = []
+        self._splits_cpu = self._mesh is not None and _is_split_cpu(self._mesh)
+        self._running: collections.deque[Array] = collections.deque()
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
         return self._run(state, batch, None)[:2]
@@ -71,8 +79,20 @@ class TrainStep:
         moving, metrics = program(*arguments)
         traced = is_traced(moving.step)
         state._donated = self._donate and not traced
+        if self._splits_cpu and not traced:
+            self._pace(metrics["skipped"])
         rows, _, still, _ = arguments
         return TrainState(state._plan, moving, still, None if traced else self), metrics, rows.total
+
+    def _pace(self, result: Array) -> None:
+        """Keeps the queue of steps short.
+
+        When a CPU device's queue is full, XLA makes one of its own threads wait for room. With no
+        more cores than devices, a running step's collective needs that thread, and never ends.
+        """
+        self._running.append(result)
+        if len(self._running) > _IN_FLIGHT and not (oldest := self._running.popleft()).is_deleted():
+            oldest.block_until_ready()
 
     def _prepare(
         self, state: TrainState, batch: Any, shares: tuple[int, ...] | None
