@@ -79,14 +79,18 @@ def test_any_batch_size_device_count_and_accumulation_give_the_one_device_answer
     assert_close(state.model, reference_step(model, batch, accumulate))
 
 
-def test_convolutions_accumulate_without_a_loop_on_the_cpu():
+@pytest.mark.parametrize(("groups", "loops"), [(1, True), (33, False)])
+def test_accumulated_convolutions_stay_in_a_loop_only_in_the_cpus_own_form(groups, loops):
     def loss(model, x):
         return (model(x) ** 2).mean()
 
-    state, x = new_state(nn.Conv1d(2, 3, 2).init(KEY)), examples(16)["x"].reshape(8, 2, 3)
+    state = new_state(nn.Conv1d(2 * groups, 3 * groups, 2, groups=groups).init(KEY))
+    x = examples(16 * groups)["x"].reshape(8, -1, 3)
     step = ex.make_train_step(loss, ex.Synchronous(devices=jax.devices("cpu")[:2]), accumulate=4)
     assert_close(step(state, x)[0].model, ex.make_train_step(loss)(state, x)[0].model)
-    assert step.lower(state, x).compile().as_text().count(" convolution(") not in (1, 2)
+    text = step.lower(state, x).as_text()
+    assert text.count("stablehlo.convolution") == text.count("[b, 0, f]x[0, i, o]->[b, 0, f]") > 0
+    assert ("stablehlo.while" in text) == loops
 
 
 @pytest.mark.parametrize("engine", ["pmap", "jit"])

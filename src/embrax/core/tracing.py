@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -65,19 +65,23 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
     return jax.tree.map(mark, tree)
 
 
-def primitives_in(jaxpr: Any) -> set[str]:
-    """The names of the primitives in a jaxpr, and in any nested in it."""
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, and of any nested in it."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    own = {eqn.primitive.name for eqn in jaxpr.eqns}
-    return own.union(*map(primitives_in, core.subjaxprs(jaxpr)))
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations_in(inner)
+
+
+def primitives_in(jaxpr: Any) -> set[str]:
+    return {eqn.primitive.name for eqn in equations_in(jaxpr)}
 
 
 def largest_result(jaxpr: Any) -> int:
-    """The bytes of the largest array that a jaxpr, or any nested in it, computes."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    avals = (var.aval for eqn in jaxpr.eqns for var in eqn.outvars)
+    """The bytes of the largest array that a jaxpr computes."""
+    avals = (var.aval for eqn in equations_in(jaxpr) for var in eqn.outvars)
     sizes = (math.prod(x.shape) * x.dtype.itemsize for x in avals if hasattr(x, "shape"))
-    return max((*sizes, *map(largest_result, core.subjaxprs(jaxpr))), default=0)
+    return max(sizes, default=0)
 
 
 class Equation(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import lax
 
+from embrax.core.loops import native_convolution
 from embrax.core.tracing import ELEMENTWISE, Equation
 
 CONVOLUTION = "conv_general_dilated"
@@ -65,11 +66,14 @@ def run_held(equation: Equation, operands: list[Held]) -> list[Held]:
 
 
 def _convolution(equation: Equation, input: Held, kernel: Held) -> list[Held]:
-    of_input, of_kernel, of_output = equation.params["dimension_numbers"]
-    last = of_output[1]
-    stored = tuple(map(_order(len(of_output), last).index, of_output))
-    numbers = lax.ConvDimensionNumbers(input.places(of_input), kernel.places(of_kernel), stored)
-    return [_held(equation.run(input.array, kernel.array, dimension_numbers=numbers)[0], last)]
+    of_input, of_kernel, (batch, last, *space) = equation.params["dimension_numbers"]
+    (output,) = equation.run(
+        lax.transpose(input.array, input.places([of_input[0], *of_input[2:], of_input[1]])),
+        lax.transpose(kernel.array, kernel.places([*of_kernel[2:], of_kernel[1], of_kernel[0]])),
+        dimension_numbers=native_convolution(len(of_input)),
+    )
+    places = [[batch, *space, last].index(axis) for axis in _order(output.ndim, last)]
+    return [_held(lax.transpose(output, places), last)]
 
 
 # A rule takes the equation, its operands, and the operand whose order the results follow.
