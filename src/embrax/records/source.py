@@ -1,6 +1,7 @@
 """Named arrays that are read one at a time, from wherever they are."""
 
 import math
+import mmap
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -15,6 +16,9 @@ _ALIGNMENT = 64
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """A new array that JAX's CPU backend can adopt without a copy."""
     size = math.prod(shape) * dtype.itemsize
+    if size >= BLOCK_BYTES:
+        # NumPy would ask for huge pages, which a virtual machine can be slow to supply.
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
