@@ -10,11 +10,12 @@ import embrax
 ROOT = Path(embrax.__file__).parent
 BELOW = {
     "core": set(),
+    "kernels": {"core"},
     "data": {"core.errors"},
     "records": {"core"},
-    "parallel": {"core"},
-    "nn": {"core"},
-    "train": {"core", "parallel", "records", "data"},
+    "parallel": {"core", "kernels.switch"},
+    "nn": {"core", "kernels"},
+    "train": {"core", "kernels", "parallel", "records", "data"},
     "models": {"core", "nn", "records"},
     "testing": {"core", "nn", "records", "parallel"},
 }

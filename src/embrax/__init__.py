@@ -6,6 +6,7 @@ from embrax.core.edit import cast, freeze, map_params, replace, to_device, unfre
 from embrax.core.errors import (
     ConfigError,
     EmbraxError,
+    EmbraxWarning,
     NonFiniteError,
     RecordError,
     ShapeError,
@@ -17,23 +18,27 @@ from embrax.core.lazy import lazy
 from embrax.core.lift import cond, remat, scan, vmap
 from embrax.core.mean import Mean
 from embrax.core.module import Module
+from embrax.core.precision import autocast
 from embrax.core.query import buffers, is_initialized, num_params, params, trainable
 from embrax.core.replicas import REPLICA_AXIS, all_reduce
 from embrax.core.scope import next_key, update_buffer
 from embrax.core.summary import summary
 from embrax.core.tie import tie
 from embrax.data import DataLoader, DistributedSampler
+from embrax.kernels.switch import reference_kernels
 from embrax.parallel.data_parallel import DataParallel
 from embrax.parallel.pmap import check_replicas, replicate, split_batch, unreplicate
 from embrax.parallel.pool import WorkerPool
 from embrax.parallel.reduce import reduce_grads
 from embrax.parallel.startup import init_processes
 from embrax.parallel.strategies import Asynchronous, LocalSGD, Sharded, Strategy, Synchronous
+from embrax.parallel.virtual import virtual_devices
 from embrax.records import Record, list_tensors, load, load_record, save, to_record
 from embrax.train import callbacks, metrics
 from embrax.train.cache import use_compilation_cache
 from embrax.train.checkpoint import load_state, save_state
 from embrax.train.decay import decay_mask
+from embrax.train.estimate import estimate
 from embrax.train.evaluation import evaluate
 from embrax.train.fitting import FitResult, fit
 from embrax.train.history import History
@@ -51,6 +56,7 @@ __all__ = [
     "DataParallel",
     "DistributedSampler",
     "EmbraxError",
+    "EmbraxWarning",
     "FitResult",
     "Gradients",
     "History",
@@ -70,6 +76,7 @@ __all__ = [
     "add_grads",
     "all_reduce",
     "apply",
+    "autocast",
     "buffer",
     "buffers",
     "callbacks",
@@ -77,6 +84,7 @@ __all__ = [
     "check_replicas",
     "cond",
     "decay_mask",
+    "estimate",
     "evaluate",
     "fit",
     "freeze",
@@ -98,6 +106,7 @@ __all__ = [
     "param",
     "params",
     "reduce_grads",
+    "reference_kernels",
     "remat",
     "replace",
     "replicate",
@@ -116,5 +125,6 @@ __all__ = [
     "update_buffer",
     "use_compilation_cache",
     "value_and_grad",
+    "virtual_devices",
     "vmap",
 ]

@@ -23,6 +23,11 @@ def is_floating(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
+def is_half(value: Any) -> bool:
+    """Whether an array or placeholder is floating and narrower than float32."""
+    return is_floating(value) and value.dtype.itemsize < 4
+
+
 def require_fits(value: object, name: str) -> None:
     """Refuses 64-bit NumPy integers that JAX would silently wrap to 32 bits."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or not value.size:

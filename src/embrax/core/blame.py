@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from embrax.core.errors import EmbraxError
 from embrax.core.lazy import NotInitializedError, not_initialized
+from embrax.core.naming import named
 from embrax.core.node import Node, leaves, modules, open_binding
 
 E = TypeVar("E", bound=EmbraxError)
@@ -46,12 +47,13 @@ def _locate(error: EmbraxError, caller: Node) -> None:
 
 
 def locating(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a `__call__`, so that errors from plain functions under it name the layer."""
+    """Wraps a `__call__`, so that profiles, and errors from plain functions, name the layer."""
 
     @functools.wraps(call)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return call(self, *args, **kwargs)
+            with named(self):
+                return call(self, *args, **kwargs)
         except EmbraxError as error:
             _locate(error, self)
             raise

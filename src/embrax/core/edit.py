@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -154,14 +154,19 @@ def unfreeze(model: N, *patterns: str) -> N:
     return _set_frozen("ex.unfreeze", model, patterns, False)
 
 
-def _set_frozen(function: str, model: N, patterns: tuple[str, ...], frozen: bool) -> N:
-    require_module(function, model)
-    source = {leaf.path: leaf.path for leaf in leaves(model) if leaf.kind != "constant"}
-    source |= ties(model)
+def _matching(model: Node, among: list[Leaf], patterns: Sequence[str], what: str) -> set[str]:
+    """The paths of the leaves that a pattern matches, under any of their names."""
+    source = {leaf.path: leaf.path for leaf in among} | ties(model)
     # A layer without weights is a fair thing to name, as in freeze(model, "stem", "pool").
     known = [*source, *(path for path, _ in modules(model) if path)]
-    matched = select(known, patterns, f"parameter or buffer of {type(model).__name__}")
-    chosen = {source[path] for path in (matched if patterns else source) if path in source}
+    matched = select(known, patterns, f"{what} of {type(model).__name__}")
+    return {source[path] for path in (matched if patterns else source) if path in source}
+
+
+def _set_frozen(function: str, model: N, patterns: tuple[str, ...], frozen: bool) -> N:
+    require_module(function, model)
+    saved = [leaf for leaf in leaves(model) if leaf.kind != "constant"]
+    chosen = _matching(model, saved, patterns, "parameter or buffer")
 
     def visit(path: str, node: Node) -> Node:
         names = {name for name, _, _ in members(node) if join(path, name) in chosen}
@@ -171,16 +176,21 @@ def _set_frozen(function: str, model: N, patterns: tuple[str, ...], frozen: bool
     return rebuild(model, on_module=visit)
 
 
-def cast(model: N, dtype: DTypeLike) -> N:
-    """A copy with every floating leaf in `dtype`. Counters keep theirs."""
+def cast(model: N, dtype: DTypeLike, *, keep: Iterable[str] = ()) -> N:
+    """A copy with every floating leaf in `dtype`, but for counters and what `keep` matches.
+
+    `keep` takes patterns as `freeze` does, such as `["*.inv_freq"]` for rotary frequencies.
+    """
     require_module("ex.cast", model)
     target = as_dtype(dtype)
     if not jnp.issubdtype(target, jnp.floating):
         raise ConfigError(f"ex.cast takes a floating dtype such as jnp.bfloat16, but got {target}.")
+    patterns = [keep] if isinstance(keep, str) else list(keep)
+    kept = _matching(model, leaves(model), patterns, "array") if patterns else set()
 
     def visit(leaf: Leaf) -> Any:
         value = leaf.value
-        if leaf.saved_as is not None or not is_floating(value):
+        if leaf.saved_as is not None or not is_floating(value) or leaf.path in kept:
             return value
         if isinstance(value, Placeholder):
             return value.then(target)

@@ -1,6 +1,9 @@
-"""The exceptions that embrax raises."""
+"""The exceptions that embrax raises, and its warning."""
 
 import dataclasses
+import inspect
+import traceback
+import warnings
 
 
 class EmbraxError(Exception):
@@ -33,3 +36,15 @@ class FrozenError(ConfigError, dataclasses.FrozenInstanceError):
 
 class IndexRangeError(ShapeError, IndexError):
     """An index or a class label is out of range."""
+
+
+class EmbraxWarning(UserWarning):
+    """A likely mistake that does not stop the program. The message names the cause and the fix."""
+
+
+def warn(message: str) -> None:
+    """Issues an `EmbraxWarning` at the nearest line that is neither embrax's nor JAX's."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    level = next((i for i, name in enumerate(packages, 1) if name not in ("embrax", "jax")), 1)
+    warnings.warn(message, EmbraxWarning, stacklevel=level)

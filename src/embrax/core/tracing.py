@@ -21,6 +21,10 @@ ELEMENTWISE = frozenset(
 )
 """Primitives whose result at each position depends on the operands at that position alone."""
 
+Primitive = core.Primitive
+
+_HOLDING_PROGRAMS = ("jit", "closed_call", "custom_jvp_call", "remat2", "scan", "while", "cond")
+
 
 def trace_state() -> object:
     """A token that compares equal only within one level of JAX transforms."""
@@ -82,6 +86,34 @@ def largest_result(jaxpr: Any) -> int:
     avals = (var.aval for eqn in equations_in(jaxpr) for var in eqn.outvars)
     sizes = (math.prod(x.shape) * x.dtype.itemsize for x in avals if hasattr(x, "shape"))
     return max(sizes, default=0)
+
+
+def substitute(traced: Any, rule: Callable[[Any], Callable[..., Any] | None]) -> Any:
+    """A jaxpr in which `rule(equation)`, where it gives a function, stands for that equation.
+
+    The function must keep the equation's types. Loops, branches and calls are entered.
+    """
+    if isinstance(traced, tuple):
+        return tuple(substitute(item, rule) for item in traced)
+    if not hasattr(traced, "eqns"):
+        return traced
+    if (jaxpr := getattr(traced, "jaxpr", traced)) is not traced:
+        return traced.replace(jaxpr=substitute(jaxpr, rule))
+    equations = []
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _HOLDING_PROGRAMS:
+            inner = {
+                name: substitute(value, rule)
+                for name, value in eqn.params.items()
+                if name == "branches" or hasattr(value, "eqns")
+            }
+            eqn = eqn.replace(params=eqn.params | inner)
+        if replacement := rule(eqn):
+            with eqn.ctx.manager:
+                call = jax.make_jaxpr(jax.jit(replacement))(*(var.aval for var in eqn.invars))
+            eqn = eqn.replace(primitive=call.eqns[0].primitive, params=call.eqns[0].params)
+        equations.append(eqn)
+    return jaxpr.replace(eqns=equations)
 
 
 class Equation(NamedTuple):

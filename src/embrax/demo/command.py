@@ -42,6 +42,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--epochs", type=int, default=10, help="passes over the training data (10)")
     add("--strategy", type=_strategy_name, choices=_STRATEGIES, default="sync")
     add("--reduce", choices=("mean", "sum"), default="mean", help="how gradients are combined")
+    add(
+        "--autocast",
+        nargs="?",
+        const="bfloat16",
+        choices=("bfloat16", "float16"),
+        help="train and test in mixed precision (bfloat16)",
+    )
     add("--out", type=Path, default=Path("digits.safetensors"), metavar="FILE", help="the weights")
     add("--plot", type=Path, nargs="?", const=Path("curves.png"), metavar="FILE", help="the curves")
     add("--compilation-cache", type=Path, metavar="DIR", help="keep compiled programs here")
@@ -83,7 +90,8 @@ def _train(options: argparse.Namespace) -> int:
     schedule = optax.cosine_decay_schedule(3e-3, options.epochs * len(loader))
     optimizer = optax.adamw(schedule, weight_decay=1e-2, mask=ex.decay_mask(model))
     state = ex.TrainState.create(model, optimizer, jax.random.key(1))
-    result = ex.fit(state, loss_fn, loader, epochs=options.epochs, strategy=strategy, log_every=20)
+    settings = {"strategy": strategy, "autocast": options.autocast}
+    result = ex.fit(state, loss_fn, loader, epochs=options.epochs, log_every=20, **settings)
     if result.stop_reason == "interrupted":
         return 130
 
@@ -92,7 +100,7 @@ def _train(options: argparse.Namespace) -> int:
     if options.plot and jax.process_index() == 0:
         result.history.plot(options.plot)
         print(f"Saved {options.plot}")
-    scores = ex.evaluate(ex.load(lazy, out), metric_fn, ex.DataLoader(test, 500), strategy)
+    scores = ex.evaluate(ex.load(lazy, out), metric_fn, ex.DataLoader(test, 500), **settings)
     print(f"test accuracy: {scores['accuracy']:.4f}")
     return 0
 

@@ -1,11 +1,13 @@
 """The GPT-2 language model, with the names that transformers gives its layers."""
 
+import contextlib
 import math
 import os
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -191,11 +193,22 @@ class GPT2(ex.Module):
         target = labels[..., 1:]
         if mask is not None:
             target = jnp.where(mask[..., 1:] & mask[..., :-1], target.astype(jnp.int32), -100)
-        x = self.features(input_ids[..., :-1], None if mask is None else mask[..., :-1])
+        # Nothing follows the last token. It is left in where that keeps a round length round.
+        length = input_ids.shape[-1]
+        spare = int(length % 8 == 0 and length <= self.wpe.num_embeddings)
+        end = length - 1 + spare
+        if spare:
+            widths = [(0, 0)] * (target.ndim - 1) + [(0, 1)]
+            pad: Any = jnp.pad if isinstance(target, jax.Array) else np.pad
+            target = pad(target.astype(jnp.int32), widths, constant_values=-100)
+        x = self.features(input_ids[..., :end], None if mask is None else mask[..., :end])
         head = self.lm_head
-        return F.linear_cross_entropy(
-            x, head.weight, target, linear_bias=head.bias, reduction=reduction
-        )
+        # Autocast makes the loss of a half-precision model float32.
+        with ex.autocast(x.dtype) if x.dtype.itemsize == 2 else contextlib.nullcontext():
+            loss = F.linear_cross_entropy(
+                x, head.weight, target, linear_bias=head.bias, reduction=reduction
+            )
+        return loss[..., : length - 1] if reduction == "none" else loss
 
     def generate(
         self,

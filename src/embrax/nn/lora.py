@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from embrax.core.arrays import Placement, widen
+from embrax.core.arrays import Placement, available_dtype, is_half, widen
 from embrax.core.checks import require_module, require_positive
 from embrax.core.edit import freeze, replace
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, warn
 from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
@@ -21,6 +21,7 @@ from embrax.core.node import N, Node, leaves, map_members, modules, rebuild, tie
 from embrax.core.paths import join, select
 from embrax.core.query import require_initialized
 from embrax.core.tie import retie
+from embrax.core.tracing import is_traced
 from embrax.nn import init
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.affine import linear
@@ -28,12 +29,15 @@ from embrax.nn.linear import Linear
 
 __all__ = ["LoRA", "add_lora", "merge_lora"]
 
+_MOST_LOST = 0.1
+
 
 class LoRA(Module):
     """A frozen `Linear` whose weight gains `alpha / rank * lora_B @ lora_A`.
 
-    `lora_B` starts at zero, so a new adapter changes nothing. `alpha` defaults to `rank`, and
-    the adapter's dtype to the layer's. Only the adapter's input passes through `dropout`.
+    `lora_B` starts at zero, so a new adapter changes nothing. `alpha` defaults to `rank`. The
+    adapter is at least float32 by default, since small updates vanish in half precision. Only the
+    adapter's input passes through `dropout`.
 
     Shapes: `(..., in_features) -> (..., out_features)`.
 
@@ -73,7 +77,7 @@ class LoRA(Module):
         self.dropout = Dropout(dropout)
         self.base_layer = freeze(base_layer)
         outputs, inputs = base_layer.weight.shape
-        dtype = base_layer.weight.dtype if dtype is None else dtype
+        dtype = jnp.promote_types(base_layer.weight.dtype, jnp.float32) if dtype is None else dtype
         bound = 1 / math.sqrt(max(inputs, 1))
         self.lora_A = lazy((rank, inputs), init.uniform(-bound, bound), dtype, device=device)
         self.lora_B = lazy((outputs, rank), init.zeros(), dtype, device=device)
@@ -87,8 +91,7 @@ class LoRA(Module):
     def weight(self) -> Array:
         """The adapted weight, so that code which reads a layer's weight sees the adapter too."""
         base = self.base_layer.weight
-        update = jnp.matmul(widen(self.lora_B), widen(self.lora_A), precision="highest")
-        return (base + self.alpha / self.rank * update).astype(base.dtype)
+        return (base + _update(self)).astype(base.dtype)
 
     @property
     def bias(self) -> Array | None:
@@ -101,6 +104,11 @@ class LoRA(Module):
     @property
     def out_features(self) -> int:
         return self.base_layer.out_features
+
+
+def _update(layer: LoRA) -> Array:
+    product = jnp.matmul(widen(layer.lora_B), widen(layer.lora_A), precision="highest")
+    return layer.alpha / layer.rank * product
 
 
 def add_lora(
@@ -145,23 +153,43 @@ def add_lora(
     return _swap(freeze(model, *rest), wrap, moves, ())
 
 
-def merge_lora(model: N) -> N:
-    """A copy with each `LoRA` folded into a plain `Linear`, which gives the same outputs.
+def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:
+    """A copy with each `LoRA` folded into a plain `Linear`, with the same outputs up to rounding.
 
-    Frozen flags stay as they are. A tied weight that has an adapter leaves its tie, since the
-    other layers must not change.
+    The merged weights have `dtype`, or else keep theirs. It warns where rounding to half precision
+    loses over a tenth of an adapter. Frozen flags stay as they are. A tied weight that has an
+    adapter leaves its tie, since the other layers must not change.
     """
     require_initialized("nn.merge_lora", model)
     adapted = _paths_of(model, LoRA)
     if not adapted:
         raise ConfigError(f"{type(model).__name__} has no LoRA to merge. See nn.add_lora.")
 
+    if dtype is not None and not jnp.issubdtype(available_dtype(dtype), jnp.floating):
+        raise ConfigError(f"dtype must be floating, such as jnp.float32, but got {dtype!r}.")
+    lost: dict[str, float] = {}
+
     def merge(path: str, node: Node) -> Node:
-        return replace(node.base_layer, {"weight": node.weight}) if isinstance(node, LoRA) else node
+        if not isinstance(node, LoRA):
+            return node
+        base, update = node.base_layer.weight, _update(node)
+        exact = base + update
+        weight = exact.astype(base.dtype if dtype is None else dtype)
+        if is_half(weight) and not is_traced(weight) and update.any():
+            lost[path] = float(jnp.linalg.norm(weight - exact) / jnp.linalg.norm(update))
+        return replace(node.base_layer, {"weight": weight})
 
     moves = {join(path, "base_layer.bias"): join(path, "bias") for path in adapted}
     changed = ("base_layer.weight", "lora_A", "lora_B")
-    return _swap(model, merge, moves, {join(path, name) for path in adapted for name in changed})
+    merged = _swap(model, merge, moves, {join(path, name) for path in adapted for name in changed})
+    if harmed := [path for path in lost if lost[path] > _MOST_LOST]:
+        worst = max(harmed, key=lost.__getitem__)
+        warn(
+            f"Rounding to half precision spoils {len(harmed)} of the {len(adapted)} merged "
+            f"adapters: at {worst or 'the layer'} the error is {lost[worst]:.0%} of the adapter. "
+            "Pass dtype=jnp.float32 to nn.merge_lora, or leave the adapters unmerged."
+        )
+    return merged
 
 
 def _paths_of(model: Node, kind: type) -> list[str]:

@@ -13,8 +13,9 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError
 from embrax.core.module import Module
+from embrax.kernels.window import Ints
 from embrax.nn.functional.padding import pad
-from embrax.nn.functional.spatial import Ints, Size, is_whole, per_axis, spatial_axes
+from embrax.nn.functional.spatial import Size, is_whole, per_axis, spatial_axes
 
 __all__ = [
     "CircularPad1d",

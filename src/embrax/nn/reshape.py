@@ -11,8 +11,9 @@ from embrax.core.arrays import as_array
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.module import Module
+from embrax.kernels.window import Ints
 from embrax.nn.functional import resample
-from embrax.nn.functional.spatial import Ints, Size, as_sizes, is_whole, per_axis
+from embrax.nn.functional.spatial import Size, as_sizes, is_whole, per_axis
 
 __all__ = ["Flatten", "Identity", "PixelShuffle", "PixelUnshuffle", "Unflatten", "Upsample"]
 

@@ -16,12 +16,12 @@ from embrax.core.arrays import is_array
 from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder
 from embrax.core.lift import remat
-from embrax.core.loops import fast_scan
 from embrax.core.module import Module
 from embrax.core.node import leaves, open_binding
 from embrax.core.paths import join
 from embrax.core.stacking import stack
 from embrax.core.tracing import vary, varying_axes
+from embrax.kernels.loops import fast_scan
 from embrax.nn.container import _Ordered
 
 __all__ = ["Stack"]

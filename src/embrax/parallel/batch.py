@@ -13,7 +13,8 @@ from embrax.core.arrays import require_fits
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.processes import exchange
 from embrax.core.tracing import is_traced
-from embrax.parallel.devices import by_rows
+from embrax.parallel.devices import by_rows, described
+from embrax.parallel.virtual import is_virtual, require_real
 
 
 def _names(batch: Any) -> list[str]:
@@ -26,7 +27,7 @@ def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
     if not arrays:
         raise ShapeError(f"The batch is empty: {batch!r} holds no array. Pass a pytree of arrays.")
     for index, leaf in enumerate(arrays):
-        if not isinstance(leaf, jax.Array):
+        if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
             if isinstance(leaf, Mapping):  # A tokenizer's output, which JAX takes for a leaf.
                 arrays[index] = dict(leaf)
                 return check_batch(jax.tree.unflatten(structure, arrays), may_be_empty=may_be_empty)
@@ -112,6 +113,24 @@ def _padded(leaf: Any, rows: int) -> Any:
     return pad(leaf, [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
 
 
+def describe_placed(batch: Any, mesh: Mesh | None) -> tuple[Any, Rows]:
+    """The shapes and places that `place_batch` gives, if every process has a share like `batch`.
+
+    For virtual devices `batch` is the whole.
+    """
+    batch, rows = check_batch(batch)
+    if mesh is None:
+        return jax.tree.map(described, batch), Rows(((0, rows),))
+    is_shared = mesh.is_multi_process and not is_virtual(mesh.devices.flat[0])
+    shares = jax.process_count() if is_shared else 1
+    each = rows + -rows % (mesh.size // shares)
+
+    def place(leaf: Any) -> Any:
+        return described(leaf, by_rows(mesh)).update(shape=(each * shares, *leaf.shape[1:]))
+
+    return jax.tree.map(place, batch), Rows(tuple((i * each, rows) for i in range(shares)))
+
+
 def place_batch(
     batch: Any,
     mesh: Mesh | None,
@@ -124,6 +143,7 @@ def place_batch(
     With several processes `batch` is this one's share. Unless `shares` gives every process's row
     count, the processes exchange theirs, and check that they agree on everything else.
     """
+    require_real(mesh)
     spans_processes = mesh is not None and mesh.is_multi_process
     batch, rows = check_batch(batch, may_be_empty=spans_processes)
     if mesh is None:

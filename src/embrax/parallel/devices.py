@@ -14,6 +14,7 @@ from embrax.core.errors import ConfigError
 from embrax.core.processes import to_host
 from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.tracing import is_traced
+from embrax.parallel.virtual import require_real
 
 Devices: TypeAlias = int | Sequence[Any] | None
 """All devices, the first so many, or the given ones."""
@@ -63,10 +64,19 @@ def split_evenly(mesh: Mesh, shape: tuple[int, ...], first_axis: int = 0) -> Nam
     return NamedSharding(mesh, PartitionSpec(*before, mesh.axis_names[0]))
 
 
+def described(value: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of an array, on `sharding` or else where it is committed."""
+    if sharding is None and getattr(value, "committed", True):
+        sharding = getattr(value, "sharding", None)
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(value.shape, dtype, sharding=sharding)
+
+
 def put(value: Any, sharding: Any) -> Array:
     """`value` on `sharding`, which may span processes if each holds the same value."""
     if is_traced(value) or getattr(value, "sharding", None) == sharding:
         return value  # type: ignore[no-any-return]
+    require_real(getattr(sharding, "mesh", None))
     held = getattr(value, "sharding", None)
     is_local = sharding.is_fully_addressable and (held is None or held.is_fully_addressable)
     if is_local or (held is not None and held.device_set == sharding.device_set):

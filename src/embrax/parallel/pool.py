@@ -23,8 +23,10 @@ from embrax.core.arrays import require_fits, widen
 from embrax.core.checks import require_at_least, require_choice, require_positive
 from embrax.core.errors import ConfigError, WorkerTimeout
 from embrax.core.node import Node
+from embrax.core.precision import autocast, autocast_dtype
 from embrax.core.query import require_initialized
 from embrax.core.replicas import REDUCTIONS
+from embrax.kernels.switch import reference_kernels, uses_reference
 from embrax.parallel.devices import Devices, resolve_devices
 from embrax.parallel.reduce import (
     as_gradients,
@@ -278,6 +280,7 @@ class WorkerPool:
     ) -> futures.Future[Any]:
         # JAX keeps these settings for each thread.
         x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+        half, is_plain = autocast_dtype(), uses_reference()
         future: futures.Future[Any] = futures.Future()
         if on_done:
             future.add_done_callback(on_done)
@@ -289,6 +292,8 @@ class WorkerPool:
                     jax.default_device(self.devices[worker]),
                     jax.enable_x64(x64),
                     jax.default_matmul_precision(precision),
+                    autocast(half),
+                    reference_kernels(is_plain),
                 ):
                     result = jax.block_until_ready(work())
             except BaseException as error:

@@ -21,11 +21,12 @@ from embrax.records.container import (
     open_tensors,
     write_together,
 )
+from embrax.train.masters import masters_of, widened_as, widens
 from embrax.train.plan import Plan
 from embrax.train.state import Moving, TrainState, slot_shape
 
 RUN_VERSION = 1
-_EXTRA = "extra."
+_EXTRA, _MASTER = "extra.", "master."
 
 
 class Extras(NamedTuple):
@@ -99,6 +100,7 @@ def write_run(path: PathLike, state: TrainState, loader: Any, extras: Extras) ->
     }
     tensors = {MODEL_PREFIX + path: value for path, value in record.items()}
     tensors |= _run_tensors(plan, moving) | {"rng": jax.random.key_data(state.rng)}
+    tensors |= {_MASTER + path: value for path, value in state._masters().items()}
     tensors |= {_EXTRA + name: value for name, value in extras.arrays.items()}
     metadata = {RUN_KEY: json.dumps(run), CLASSES_KEY: json.dumps(record.classes)}
     write_together(path, tensors, metadata)
@@ -127,9 +129,15 @@ def _header(file: TensorFile) -> dict[str, Any]:
 
 
 def _require_fit(file: TensorFile, what: str, prefix: str, wanted: Mapping[str, Any]) -> None:
-    """Compares the file's tensors under `prefix` with those `wanted`, by name, shape and dtype."""
+    """Compares the file's tensors under `prefix` with those `wanted`, by name, shape and dtype.
+
+    Half precision fits float32, since a run may go on with master weights or wider adapters.
+    """
     held = {x: f"{file.dtypes[x]} {file.shapes[x]}" for x in file.shapes if x.startswith(prefix)}
     here = {name: f"{x.dtype} {x.shape}" for name, x in wanted.items() if name.startswith(prefix)}
+    for name in here.keys() & held.keys():
+        if widens(file.dtypes[name], wanted[name].dtype):
+            held[name] = f"{wanted[name].dtype} {file.shapes[name]}"
     lines = [
         f"\n  {name} is {here.get(name, 'absent')} here, {held.get(name, 'absent')} in the file"
         for name in {**here, **held}
@@ -158,6 +166,8 @@ def _restore(file: TensorFile, run: dict[str, Any], path: PathLike, like: TrainS
         )
     if run["key"] != str(like.rng.dtype):
         raise _of_another(file, "generator", f"\n  its rng is {run['key']}, not {like.rng.dtype}")
+    if not plan.master_weights and any(name.startswith(_MASTER) for name in file.shapes):
+        raise _of_another(file, "precision", "\n  it has master weights, and this state has none")
     strategy, devices, staleness = run["strategy"] or (None, 0, 0)
     lead = (devices,) if strategy == "LocalSGD" else ()
     templates = dict(zip(_moment_names(plan), jax.tree.leaves(like.opt_state), strict=True))
@@ -167,6 +177,7 @@ def _restore(file: TensorFile, run: dict[str, Any], path: PathLike, like: TrainS
 
     def read(name: str) -> Any:
         template, value = templates.get(name), file.read(name)
+        value = value if template is None else widened_as(value, template)
         is_placed = template is not None and not lead and stored[name].committed
         array = put(value, stored[name].sharding) if is_placed else jax.device_put(value)
         if template is not None and _is_key(template):
@@ -184,16 +195,22 @@ def _restore(file: TensorFile, run: dict[str, Any], path: PathLike, like: TrainS
     moments = list(map(read, templates))
     opt_state = like.opt_state if lead else jax.tree.unflatten(plan.opt_structure, moments)
     rng = jax.random.wrap_key_data(read("rng"), impl=plan.key_impl)
-    state = TrainState._assemble(
-        load(model, path), plan.optimizer, opt_state, rng, np.int32(run["step"])
-    )
+    model = load(model, path)
+    masters = None
+    if plan.master_weights:
+        masters = masters_of(model)
+        for name in (name for name in masters if _MASTER + name in file.shapes):
+            value, placed = file.read(_MASTER + name), masters[name]
+            masters[name] = put(value, placed.sharding) if placed.committed else value
+    step = np.int32(run["step"])
+    state = TrainState._assemble(model, plan.optimizer, opt_state, rng, step, masters)
     moving = state._moving._replace(slot=under("strategy."), scaling=under("loss_scaling."))
     if staleness:
         moving.slot["queue"] = tuple(packed(under(f"queue.{i}.")) for i in range(staleness))
     if lead:
         own = under("replicas.")
         moving = moving._replace(
-            weights=packed(own, plan.buffers),
+            weights=tuple(map(widened_as, packed(own, plan.buffers), moving.weights)),
             moments=plan.moment_packing.pack(moments, 1),
             buffers=tuple(own[entry.path] for entry in plan.buffers),
         )

@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from embrax.core import precision
 from embrax.core.errors import ConfigError
 from embrax.core.mean import Mean
 from embrax.core.module import Module
@@ -19,6 +21,7 @@ from embrax.data import DataLoader
 from embrax.parallel.batch import Rows, place_batch
 from embrax.parallel.devices import by_rows, replicated
 from embrax.parallel.strategies import Strategy, require_strategy
+from embrax.parallel.virtual import require_real
 from embrax.train.engines import constrain_rows
 from embrax.train.feed import own_copy
 from embrax.train.objective import as_means, call_loss, loss_and_metrics
@@ -48,13 +51,16 @@ def measure(
     fn: Callable[..., Any],
     batches: Iterable[Any],
     strategy: Strategy | None,
+    autocast: DTypeLike | None,
     is_loss: bool = False,
 ) -> dict[str, float]:
     """`evaluate`, where `fn` may be a loss function."""
     require_initialized("ex.evaluate", model)
     require_strategy(strategy)
-    require_batches("batches", batches, strategy)
     mesh = None if strategy is None else strategy._mesh
+    require_real(mesh)
+    require_batches("batches", batches, strategy)
+    half = precision.as_autocast_dtype(precision.autocast_dtype() if autocast is None else autocast)
     if mesh is not None and mesh.is_multi_process and not is_loss:
         arrays = (f"{x.path} {x.value.dtype}{list(x.value.shape)}" for x in leaves(model))
         exchange("starting to evaluate", model=", ".join(arrays), weights_checksum=checksum(model))
@@ -73,7 +79,8 @@ def measure(
     with batches._aside() if isinstance(batches, DataLoader) else contextlib.nullcontext():
         for seen, batch in enumerate(batches, 1):
             batch, rows = place_batch(own_copy(batch, batches), mesh, "evaluating a batch")
-            pending.append(program(rows, model, batch, np.uint32(seen)))
+            with precision.autocast(half):
+                pending.append(program(rows, model, batch, np.uint32(seen)))
             collect(_IN_FLIGHT)
     collect(0)
     if mesh is not None and mesh.is_multi_process:
@@ -111,12 +118,15 @@ def evaluate(
     metric_fn: Callable[[Any, Any], Any],
     batches: Iterable[Any],
     strategy: Strategy | None = None,
+    *,
+    autocast: DTypeLike | None = None,
 ) -> dict[str, float]:
     """The metrics of `model.eval()` over all batches, each sample counted once.
 
     `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s.
-    A `DataLoader` is read from its first batch, and left where it was.
+    A `DataLoader` is read from its first batch, and left where it was. `autocast` is as for
+    `make_train_step`.
     """
     if not callable(metric_fn):
         raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
-    return measure(model, metric_fn, batches, strategy)
+    return measure(model, metric_fn, batches, strategy, autocast)

@@ -44,7 +44,11 @@ class FitResult:
 
 
 def _validator(
-    validation: Any, loss_fn: Callable[..., Any], metric_fn: Any, strategy: Strategy | None
+    validation: Any,
+    loss_fn: Callable[..., Any],
+    metric_fn: Any,
+    strategy: Strategy | None,
+    autocast: DTypeLike | None,
 ) -> Callable[[TrainState], dict[str, float]] | None:
     if validation is None:
         if metric_fn is not None:
@@ -71,7 +75,7 @@ def _validator(
         return output[0] if isinstance(output, tuple) else output, metrics
 
     fn = loss_fn if metric_fn is None else both
-    return lambda state: measure(state.model, fn, validation, strategy, is_loss=True)
+    return lambda state: measure(state.model, fn, validation, strategy, autocast, is_loss=True)
 
 
 def fit(
@@ -89,6 +93,7 @@ def fit(
     *,
     metric_fn: Callable[..., Any] | None = None,
     accumulate: int = 1,
+    autocast: DTypeLike | None = None,
     compute_dtype: DTypeLike | None = None,
     keep_last: int = 3,
     monitor: str = "val_loss",
@@ -106,6 +111,7 @@ def fit(
         checkpoint_dir: Where to save, and to resume from if it holds a checkpoint. Ctrl-C and
             SIGTERM save there before they stop the run.
         checkpoint_every: Steps between checkpoints. The default is one for each epoch.
+        autocast: The half-precision dtype of `ex.autocast`, for training and validation.
         keep_last: How many checkpoints to keep, besides the best by `monitor` and `mode`.
         log_every: Steps between reports. Other steps do not wait for the device.
         max_skipped: How many non-finite steps in a row end the run with a `NonFiniteError`.
@@ -139,9 +145,11 @@ def fit(
         mode=require_choice("mode", mode, ("min", "max")),
     )
     require_positive("keep_last", keep_last)
-    train_step = make_train_step(loss_fn, strategy, accumulate, compute_dtype, donate=True)
+    train_step = make_train_step(
+        loss_fn, strategy, accumulate, compute_dtype, donate=True, autocast=autocast
+    )
     require_batches("loader", loader, strategy)
-    validate, feed = _validator(validation, loss_fn, metric_fn, strategy), Feed(loader)
+    validate, feed = _validator(validation, loss_fn, metric_fn, strategy, autocast), Feed(loader)
     if feed.is_one_shot and (epochs or 0) > 1:
         raise ConfigError(
             f"The loader is a one-shot iterator, which would run dry in the second of {epochs} "

@@ -11,16 +11,19 @@ import numpy as np
 from jax import Array
 
 from embrax.core.apply import Outcome, run
-from embrax.core.arrays import is_floating, widen
+from embrax.core.arrays import is_floating, is_half, widen
 from embrax.core.errors import ConfigError
-from embrax.core.loops import fast_scan
+from embrax.core.gradient_sums import with_wide_sums
 from embrax.core.mean import Mean
 from embrax.core.node import Node
+from embrax.core.precision import autocast, noting_targets, wide_losses
 from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.stacking import remembering_stacks
 from embrax.core.tracing import has_axis
+from embrax.kernels.loops import fast_scan
+from embrax.kernels.rewrite.replay import run_rewritten
 from embrax.train.plan import Plan
-from embrax.train.rewrite_cpu import run_rewritten
+from embrax.train.rounding import TargetWatch
 
 RESERVED_METRICS = ("loss", "skipped", "loss_scale")
 
@@ -68,8 +71,13 @@ def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Ou
     Code that names `REPLICA_AXIS` where there is none gets one of size 1, so that it works on one
     device and on batches that the devices do not divide.
     """
+
+    def loss(bound: Node) -> Any:
+        with wide_losses():
+            return fn(bound, batch)
+
     try:
-        return run(model, lambda bound: fn(bound, batch), key)
+        return run(model, loss, key)
     except (NameError, ConfigError) as error:
         if (
             has_axis(REPLICA_AXIS)
@@ -79,7 +87,7 @@ def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Ou
             raise
 
     def alone() -> Any:
-        return run(model, lambda bound: fn(bound, batch), key)[:2]
+        return run(model, loss, key)[:2]
 
     results = jax.vmap(alone, axis_name=REPLICA_AXIS, axis_size=1)()
     output, written = jax.tree.map(lambda x: x[0], results)
@@ -94,22 +102,31 @@ class Totals(NamedTuple):
     metrics: dict[str, Mean]
 
 
+class Precision(NamedTuple):
+    """A step's dtypes. At most one of the two is set."""
+
+    compute_dtype: Any
+    autocast: Any
+    watch: TargetWatch
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """A loss function, and the arrays that stay the same throughout one step."""
 
     loss_fn: Callable[..., Any]
     plan: Plan
-    compute_dtype: Any
+    precision: Precision
     fixed: tuple[Array, ...]
     key: Array
     loss_scale: Array | None
     on_cpu: bool = False
     """Whether the program is certain to be compiled for the CPU."""
 
-    def _cast(self, array: Array) -> Array:
-        is_cast = self.compute_dtype is not None and is_floating(array)
-        return array.astype(self.compute_dtype) if is_cast else array
+    def _cast(self, array: Array, stored: Any = None) -> Array:
+        """`array` in the `compute_dtype`, or else a master weight in its `stored` dtype."""
+        dtype = stored if self.precision.compute_dtype is None else self.precision.compute_dtype
+        return array.astype(dtype) if dtype is not None and is_floating(array) else array
 
     def forward(
         self, weights: dict[str, Array], buffers: Sequence[Array], batch: Any, key: Array
@@ -119,8 +136,12 @@ class Objective:
         fixed = [
             self._cast(x) if e.is_param else x for e, x in zip(plan.fixed, self.fixed, strict=True)
         ]
-        model = plan.model({path: self._cast(x) for path, x in weights.items()}, buffers, fixed)
-        outcome = call_loss(model, self.loss_fn, jax.tree.map(self._cast, batch), key)
+        weights = {e.path: self._cast(weights[e.path], e.dtype) for e in plan.weights}
+        model, cast = plan.model(weights, buffers, fixed), jax.tree.map(self._cast, batch)
+        with autocast(self.precision.autocast), noting_targets() as targets:
+            outcome = call_loss(model, self.loss_fn, cast, key)
+        if self.precision.compute_dtype is not None:
+            self.precision.watch.note(batch, targets)
         metrics = loss_and_metrics(outcome.output, len(jax.tree.leaves(batch)[0]))
         pairs = zip(plan.buffers, buffers, strict=True)
         return (
@@ -129,6 +150,11 @@ class Objective:
             outcome.shard_dependent,
         )
 
+    @property
+    def _has_half_precision(self) -> bool:
+        is_asked = any(dtype is not None for dtype in self.precision[:2])
+        return is_asked or any(map(is_half, (*self.plan.weights, *self.plan.fixed)))
+
     def _micro(
         self, weights: Any, buffers: Any, batch: Any, key: Array, axis: str | None
     ) -> tuple[Totals, Any]:
@@ -136,7 +162,7 @@ class Objective:
 
         def scaled_loss(weights: Any) -> tuple[Array, Any]:
             with remembering_stacks():
-                by_path = self.plan.by_path([self._cast(x) for x in weights])
+                by_path = self.plan.by_path(list(map(self._cast, weights, self.plan.stack_dtypes)))
                 metrics, updated, shard_dependent = self.forward(by_path, buffers, batch, key)
             if axis and shard_dependent:
                 raise NeedsWholeBatch
@@ -147,6 +173,8 @@ class Objective:
             return scaled, (updated, metrics, count)
 
         gradient = jax.grad(scaled_loss, has_aux=True)
+        if self._has_half_precision:
+            gradient = with_wide_sums(gradient)
         grads, (updated, metrics, count) = (
             run_rewritten(gradient, weights) if self.on_cpu else gradient(weights)
         )

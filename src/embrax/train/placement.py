@@ -10,7 +10,7 @@ import numpy as np
 from embrax.core.arrays import widen
 from embrax.core.processes import exchange
 from embrax.core.tracing import is_traced
-from embrax.parallel.devices import by_rows, put, replicated
+from embrax.parallel.devices import by_rows, described, put, replicated
 from embrax.parallel.strategies import Asynchronous, LocalSGD, Strategy
 from embrax.train.packing import Packing
 from embrax.train.plan import Plan
@@ -83,16 +83,33 @@ def _move(array: Any, sharding: Any) -> Any:
     return put(array, sharding)
 
 
-def place_state(state: TrainState, strategy: Strategy | None) -> TrainState:
-    """The state as `strategy` needs it. The result may share memory with `state`."""
-    plan, moving, still = state._plan, state._alive(), state._still
+def _require_continuable(state: TrainState, strategy: Strategy | None) -> None:
     wanted = _wanted_slot(strategy)
-    if slot_shape(moving) != wanted:
+    if slot_shape(state._alive()) != wanted:
         name = "a step without a strategy" if strategy is None else type(strategy).__name__
         on = f" on {strategy.num_devices} devices" if strategy else ""
         state._require_plain(
             name + on + (f" with staleness {wanted[2]}" if wanted and wanted[2] else "")
         )
+
+
+def describe_state(state: TrainState, strategy: Strategy | None) -> TrainState:
+    """The shapes and places that `place_state` gives."""
+    _require_continuable(state, strategy)
+    plan, (moving, still) = state._plan, jax.tree.map(described, (state._moving, state._still))
+    if strategy is None:
+        return TrainState(plan, moving, still)
+    if (wanted := _wanted_slot(strategy)) and not moving.slot:
+        moving = jax.eval_shape(lambda x: _with_slot(x, *wanted), moving)
+    layout = shardings(strategy, plan, moving, still)
+    return TrainState(plan, *jax.tree.map(described, (moving, still), layout))
+
+
+def place_state(state: TrainState, strategy: Strategy | None) -> TrainState:
+    """The state as `strategy` needs it. The result may share memory with `state`."""
+    _require_continuable(state, strategy)
+    plan, moving, still = state._plan, state._moving, state._still
+    wanted = _wanted_slot(strategy)
     if strategy is None:
         return state
     if strategy._mesh.is_multi_process:

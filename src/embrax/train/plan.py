@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from embrax.core.arrays import is_half
 from embrax.core.node import Leaf, Node, leaves, modules
 from embrax.core.paths import is_under
 from embrax.train.packing import Packing, run_packed
@@ -86,9 +87,13 @@ class Plan:
     opt_structure: Any
     optimizer: Any
     key_impl: Any
+    master_weights: bool = False
+    """Whether the state holds half-precision weights in float32. `Entry.dtype` is the model's."""
 
     @classmethod
-    def of(cls, model: Node, opt_state: Any, optimizer: Any, key_impl: Any) -> "Plan":
+    def of(
+        cls, model: Node, opt_state: Any, optimizer: Any, key_impl: Any, master_weights: bool
+    ) -> "Plan":
         parts = {
             name: tuple(
                 Entry(
@@ -115,6 +120,7 @@ class Plan:
             opt_structure=jax.tree.structure(opt_state),
             optimizer=optimizer,
             key_impl=key_impl,
+            master_weights=master_weights,
             **parts,
         )
 
@@ -143,6 +149,16 @@ class Plan:
         """What processes compare to know that they train the same thing."""
         arrays = (f"{x.path} {x.dtype}{list(x.shape)}" for x in (*self.weights, *self.buffers))
         return f"{', '.join(arrays)}, with {len(self.moment_packing)} optimiser arrays"
+
+    @functools.cached_property
+    def stack_dtypes(self) -> list[Any]:
+        """The dtype that the model has each packed weight in."""
+        return [self.weights[group[0]].dtype for group in self.weight_packing.groups]
+
+    @functools.cached_property
+    def mastered(self) -> list[str]:
+        """The paths of the weights that have a float32 master."""
+        return [entry.path for entry in self.weights if self.master_weights and is_half(entry)]
 
     def by_path(self, packed: Sequence[Array], axis: int = 0) -> dict[str, Array]:
         """Packed weights, or gradients, as a dict."""

@@ -17,6 +17,7 @@ from embrax.core.query import require_initialized, trainable
 from embrax.core.random import as_key
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import put
+from embrax.train.masters import masters_of, widened_as
 from embrax.train.packing import copy_array
 from embrax.train.plan import Plan, split_model
 
@@ -81,28 +82,40 @@ class TrainState:
         self._donated = False
 
     @classmethod
-    def create(cls, model: Node, optimizer: Any, rng: Array) -> "TrainState":
+    def create(
+        cls, model: Node, optimizer: Any, rng: Array, *, master_weights: bool = True
+    ) -> "TrainState":
         """A state at step 0, with copies of the model's arrays. `rng` seeds dropout.
 
-        The optimiser sees `trainable(model)`, a dict keyed by path.
+        The optimiser sees `trainable(model)`, a dict keyed by path. With `master_weights` it sees
+        and updates a float32 copy of each half-precision parameter, so that small updates add up.
+        `.model` keeps its own dtypes.
         """
         require_initialized("TrainState.create", model)
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise ConfigError(
                 f"optimizer must be from optax, as optax.adamw(1e-3) is, but got {optimizer!r}."
             )
-        state = cls._assemble(model, optimizer, optimizer.init(trainable(model)), rng, np.int32(0))
+        masters = masters_of(model) if master_weights else None
+        opt_state = optimizer.init(trainable(model) | (masters or {}))
+        state = cls._assemble(model, optimizer, opt_state, rng, np.int32(0), masters)
         return cls(state._plan, state._moving, jax.tree.map(copy_array, state._still))
 
     @classmethod
     def _assemble(
-        cls, model: Node, optimizer: Any, opt_state: Any, rng: Array, step: Any
+        cls,
+        model: Node,
+        optimizer: Any,
+        opt_state: Any,
+        rng: Array,
+        step: Any,
+        masters: dict[str, Array] | None,
     ) -> "TrainState":
         model, key = detach(model), as_key(rng)
-        plan = Plan.of(model, opt_state, optimizer, jax.random.key_impl(key))
+        plan = Plan.of(model, opt_state, optimizer, jax.random.key_impl(key), masters is not None)
         parts = {name: [x.value for x in part] for name, part in split_model(model).items()}
         moving = Moving(
-            weights=plan.weight_packing.pack(parts["weights"]),
+            weights=plan.pack(trainable(model) | (masters or {})),
             moments=plan.moment_packing.pack(jax.tree.leaves(opt_state)),
             buffers=tuple(map(copy_array, parts["buffers"])),
             step=copy_array(step),
@@ -152,8 +165,16 @@ class TrainState:
         buffers, fixed = (
             list(map(_local, x)) for x in (self._merged("buffers"), self._still.fixed)
         )
+        if self._plan.mastered:
+            weights = tuple(map(jnp.astype, weights, self._plan.stack_dtypes))
         by_path = self._plan.by_path(list(map(_local, weights)), self._stack_axis)
         return self._plan.model(by_path, buffers, fixed)
+
+    def _masters(self) -> dict[str, Array]:
+        if not self._plan.mastered:
+            return {}
+        weights = self._plan.by_path(list(map(_local, self._merged("weights"))), self._stack_axis)
+        return {path: weights[path] for path in self._plan.mastered}
 
     @property
     def model(self) -> Any:
@@ -226,12 +247,18 @@ class TrainState:
                 "The new model trains other parameters, so the optimiser's state does not fit. "
                 "Pass opt_state=optimizer.init(ex.trainable(model)), or use TrainState.create."
             )
+        masters = masters_of(model, self._masters()) if plan.master_weights else None
+        if masters and opt_state is not None:  # It may have been made from the model's own dtypes.
+            wanted = jax.eval_shape(plan.optimizer.init, trainable(model) | masters)
+            if jax.tree.structure(wanted) == jax.tree.structure(opt_state):
+                opt_state = jax.tree.map(widened_as, opt_state, wanted)
         state = self._assemble(
             model,
             plan.optimizer,
             self.opt_state if opt_state is None else opt_state,
             self.rng if rng is None else rng,
             self.step if step is None else np.int32(require_at_least("step", int(step), 0)),
+            masters,
         )
         scaling = jax.tree.map(copy_array, self._moving.scaling)
         return TrainState(state._plan, state._moving._replace(scaling=scaling), state._still)

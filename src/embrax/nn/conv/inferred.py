@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array
 from embrax.core.infer import Unsized
+from embrax.kernels.window import Ints
 from embrax.nn.conv.layers import (
     Conv1d,
     Conv2d,
@@ -18,7 +19,7 @@ from embrax.nn.conv.layers import (
     _Conv,
     _ConvTranspose,
 )
-from embrax.nn.functional.spatial import Ints, Size, spatial_axes
+from embrax.nn.functional.spatial import Size, spatial_axes
 
 
 class _Lazy(Unsized):

@@ -14,6 +14,7 @@ from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
 from embrax.core.module import Module
+from embrax.kernels.window import Ints
 from embrax.nn import init
 from embrax.nn.functional.convolution import (
     conv,
@@ -21,7 +22,7 @@ from embrax.nn.functional.convolution import (
     conv_transpose,
     require_output_padding,
 )
-from embrax.nn.functional.spatial import Ints, Size, as_sizes
+from embrax.nn.functional.spatial import Size, as_sizes
 
 
 class _ConvBase(Module):

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import available_dtype, widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.precision import for_products, for_sums, stretched
 from embrax.nn.functional.operands import as_floating, as_real, require_dim, require_number
 
 __all__ = [
@@ -105,7 +106,8 @@ def prelu(input: Array, weight: Array, *, channels_last: bool = False) -> Array:
             f"of shape {x.shape}, but has shape {weight.shape}."
         )
     slope = weight.reshape([weight.size if i == axis else 1 for i in range(x.ndim)])
-    return jnp.where(x > 0, x, x * slope)
+    (x,) = for_products(x)
+    return jnp.where(x > 0, x, x * stretched(slope, x))
 
 
 def _exponential(x: Array, alpha: float, width: float = 1.0) -> Array:
@@ -184,7 +186,8 @@ def softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` exceeds `threshold`."""
     beta = require_nonzero("beta", beta)
     return _widely(
-        lambda x: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta), input
+        lambda x: jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta),
+        for_sums(as_floating(input)),
     )
 
 
@@ -217,7 +220,7 @@ def glu(input: Array, dim: int = -1) -> Array:
 def _along(
     fn: Callable[[Array, int], Array], input: Array, dim: int | None, dtype: DTypeLike | None
 ) -> Array:
-    input = as_floating(input)
+    input = for_sums(as_floating(input))
     if dtype is not None:
         if not jnp.issubdtype(available_dtype(dtype), jnp.floating):
             raise ConfigError(f"dtype must be a floating one, but got {dtype!r}.")

@@ -7,13 +7,14 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
+from embrax.core.precision import for_products, stretched
 
 __all__ = ["bilinear", "linear"]
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     """`input @ weight.T + bias`. Shapes: `(..., in), (out, in), (out,) -> (..., out)`."""
-    input, weight = as_array(input), as_array(weight, "weight")
+    input, weight = for_products(as_array(input), as_array(weight, "weight"))
     if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
             "linear takes an input (..., in) and a weight (out, in), "
@@ -41,7 +42,8 @@ def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = N
             "bilinear takes inputs (..., in1) and (..., in2) with the same leading axes, and a "
             f"weight (out, in1, in2), but got {input1.shape}, {input2.shape} and {weight.shape}."
         )
-    return _add_bias(jnp.einsum("...i,oij,...j->...o", input1, weight, input2), bias)
+    output = jnp.einsum("...i,oij,...j->...o", *for_products(input1, weight, input2))
+    return _add_bias(output, bias)
 
 
 def _add_bias(output: Array, bias: Array | None) -> Array:
@@ -50,4 +52,4 @@ def _add_bias(output: Array, bias: Array | None) -> Array:
     bias = as_array(bias, "bias")
     if bias.shape != output.shape[-1:]:
         raise ShapeError(f"bias must have shape {output.shape[-1:]}, but got {bias.shape}.")
-    return output + bias.reshape((1,) * (output.ndim - 1) + bias.shape)
+    return output + stretched(bias.reshape((1,) * (output.ndim - 1) + bias.shape), output)

@@ -9,19 +9,12 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.precision import for_products, stretched
+from embrax.kernels.window import Ints, Pairs, Window, sizes_of, spread
 from embrax.nn.functional.convolve import convolve
 from embrax.nn.functional.padding import pad_axes
 from embrax.nn.functional.patches import fold, unfold
-from embrax.nn.functional.spatial import (
-    Ints,
-    Pairs,
-    Size,
-    Window,
-    as_sizes,
-    sizes_of,
-    spatial_axes,
-    spread,
-)
+from embrax.nn.functional.spatial import Size, as_sizes, spatial_axes
 
 __all__ = [
     "conv1d",
@@ -65,6 +58,7 @@ def _operands(input: Array, weight: Array, dims: int, groups: int) -> tuple[Arra
         raise ShapeError(
             f"groups={groups} must divide the weight's first size, but its shape is {weight.shape}."
         )
+    input, weight = for_products(input, weight)
     dtype = jnp.result_type(input, weight)
     return input.astype(dtype), weight.astype(dtype)
 
@@ -95,7 +89,7 @@ def _apply(
     bias = as_array(bias, "bias")
     if bias.shape != weight.shape[:1]:
         raise ShapeError(f"bias must have shape {weight.shape[:1]}, but got {bias.shape}.")
-    return output + bias.reshape(spread(bias.shape, (axis,), output.ndim, 1))
+    return output + stretched(bias.reshape(spread(bias.shape, (axis,), output.ndim, 1)), output)
 
 
 def conv(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from embrax.core.arrays import as_array, widen
+from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
 from embrax.core.replicas import REPLICA_AXIS, all_reduce, is_replicated
@@ -67,6 +67,23 @@ def check_options(
     return int(padding_idx) % rows
 
 
+def _rows(weight: Array, indices: Array) -> Array:
+    return jnp.take(weight, indices, axis=0, mode="fill", fill_value=np.nan)
+
+
+@jax.custom_jvp
+def _half_rows(weight: Array, indices: Array) -> Array:
+    """`_rows`, where the gradients of a row that is read many times add up in float32."""
+    return _rows(weight, indices)
+
+
+@_half_rows.defjvp
+def _half_rows_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    weight, indices = primals
+    slopes = jnp.take(widen(tangents[0]), indices, axis=0, mode="fill", fill_value=0)
+    return _half_rows(weight, indices), slopes.astype(weight.dtype)
+
+
 @jax.custom_jvp
 def _scaled(rows: Array, factor: Array, slope: Array) -> Array:
     """`rows * factor`, differentiated as if it were `rows * slope`."""
@@ -103,7 +120,7 @@ def embedding(
         raise ShapeError(f"weight must be a matrix with rows, but got shape {weight.shape}.")
     padding_idx = check_options(len(weight), padding_idx, max_norm, norm_type, sparse)
     indices = _indices(input, len(weight), "input")
-    rows = jnp.take(weight, indices, axis=0, mode="fill", fill_value=np.nan)
+    rows = (_half_rows if is_half(weight) else _rows)(weight, indices)
     if max_norm is not None or scale_grad_by_freq:
         rows = widen(rows)
         factor = slope = jnp.ones((*indices.shape, 1), rows.dtype)

@@ -34,10 +34,14 @@ def _round_words(key: Array) -> list[Array]:
     return words[2:]
 
 
+def _hashed_words(key: Array, shape: tuple[int, ...], start: int = 0) -> Array:
+    positions = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    return _hash(positions + np.uint32(start) if start else positions, *_round_words(key))
+
+
 def hashed_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
     """A mask from a keyed hash of each element's position. The key has two words."""
-    bits = _hash(jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), *_round_words(key))
-    return bits >= np.uint32(min(round(p * 2**32), 2**32 - 1))
+    return _hashed_words(key, shape) >= np.uint32(min(round(p * 2**32), 2**32 - 1))
 
 
 def plain_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
@@ -47,9 +51,16 @@ def plain_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def keep_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
     """Booleans that are each false with probability `p`."""
-    plain = functools.partial(plain_mask, shape=shape, p=p)
     if jax.random.key_data(key).shape != (2,) or math.prod(shape) > _HASH_LIMIT:
-        return plain(key)
-    # On the CPU, JAX's generator takes several times as long as the layer that it masks.
-    hashed = functools.partial(hashed_mask, shape=shape, p=p)
-    return jax.lax.platform_dependent(key, cpu=hashed, default=plain)  # type: ignore[no-any-return]
+        return plain_mask(key, shape, p)
+    # JAX's generator takes several times as long as the layer that it masks.
+    return hashed_mask(key, shape, p)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def odd_words(key: Array, shapes: tuple[tuple[int, ...], tuple[int, ...]]) -> list[Array]:
+    """Two arrays of odd random int32, whose products decide what attention's dropout keeps."""
+    if jax.random.key_data(key).shape != (2,):
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    words = (_hashed_words(key, x, start) for x, start in zip(shapes, (0, 1 << 31), strict=True))
+    return [jax.lax.bitcast_convert_type(x, jnp.int32) | 1 for x in words]

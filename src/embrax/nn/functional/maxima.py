@@ -4,16 +4,14 @@ Of equal values the first wins. NaN beats every number, and of several NaNs the 
 the winner gets a gradient. A place counts through the spatial axes in row-major order.
 """
 
-import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from embrax.nn.functional import max_pool_cpu
-from embrax.nn.functional.spatial import Ints, Window, lowest, sizes_of, spread
+from embrax.kernels import select
+from embrax.kernels.window import Ints, Window, lowest, sizes_of, spread
 
 # The place of padding. It loses every tie, and reads -1 as an int32.
 _NOWHERE = np.uint32(2**32 - 1)
@@ -32,15 +30,9 @@ def join_axes(array: Array, axes: Ints) -> Array:
     return array.reshape(*array.shape[: axes[0]], size, *array.shape[axes[-1] + 1 :])
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def sliding_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     """The maxima under a sliding window, and their places (-1 if it covers only padding)."""
-    plain = functools.partial(plain_maxima, window=window)
-    if window.size > max_pool_cpu.MOST_TAPS:
-        return plain(input)
-    tuned = functools.partial(max_pool_cpu.sliced_maxima, window=window)
-    values, places = lax.platform_dependent(input, cpu=tuned, default=plain)
-    return values, places
+    return select.sliding_maxima(plain_maxima, input, window)  # type: ignore[no-any-return]
 
 
 def plain_maxima(input: Array, window: Window) -> tuple[Array, Array]:

@@ -1,4 +1,7 @@
-"""Norms. Each computes in at least float32, and returns its input's dtype."""
+"""Norms. Each computes in at least float32, and returns its input's dtype.
+
+Under autocast all but the batch and instance norms return float32, as PyTorch's do.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_at_least, require_positive
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.precision import for_sums
 from embrax.nn.functional.moments import (
     Statistics,
     by_input_statistics,
@@ -100,7 +104,7 @@ def group_norm(
     channels_last: bool = False,
 ) -> Array:
     """Normalises each of `num_groups` runs of channels, in each sample of `(N, C, ...)`."""
-    input = as_floating(input)
+    input = for_sums(as_floating(input))
     axis = channel_axis(input, channels_last, 2)
     channels = input.shape[axis]
     if channels % require_positive("num_groups", num_groups):
@@ -149,7 +153,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Array:
     """Gives the last axes, of shape `normalized_shape`, mean 0 and variance 1."""
-    input = as_floating(input)
+    input = for_sums(as_floating(input))
     x, axes = widen(input), _last_axes(input, normalized_shape)
     output = standardize(x, moments(x, axes), eps)
     if weight is not None:
@@ -169,7 +173,7 @@ def rms_norm(
 
     `eps=None` is the machine epsilon of the dtype computed in, which is at least float32.
     """
-    input = as_floating(input)
+    input = for_sums(as_floating(input))
     x, axes = widen(input), _last_axes(input, normalized_shape)
     eps = float(np.finfo(x.dtype).eps) if eps is None else require_number("eps", eps, 0)
     count = max(math.prod(x.shape[axes[0] :]), 1)
@@ -192,7 +196,7 @@ def local_response_norm(
 
     `m` is the mean square over `size` neighbouring channels, with zeros beyond the ends.
     """
-    input, size = as_floating(input), require_positive("size", size)
+    input, size = for_sums(as_floating(input)), require_positive("size", size)
     axis, x = channel_axis(input, channels_last, 3), widen(input)
     ends = [(size // 2, (size - 1) // 2) if i == axis else (0, 0) for i in range(x.ndim)]
     squares = jnp.pad(x**2, ends)

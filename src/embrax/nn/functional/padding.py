@@ -9,7 +9,8 @@ from jax import Array, lax
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.nn.functional.spatial import Ints, Pairs, is_whole, spread
+from embrax.kernels.window import Ints, Pairs, spread
+from embrax.nn.functional.spatial import is_whole
 
 __all__ = ["pad"]
 

@@ -11,17 +11,10 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import IndexRangeError, ShapeError
 from embrax.core.tracing import is_traced
+from embrax.kernels.window import Ints, Window, sizes_of
 from embrax.nn.functional.maxima import join_axes
 from embrax.nn.functional.pools import pool_settings
-from embrax.nn.functional.spatial import (
-    Ints,
-    Size,
-    Window,
-    as_floating,
-    as_sizes,
-    sizes_of,
-    spatial_axes,
-)
+from embrax.nn.functional.spatial import Size, as_floating, as_sizes, spatial_axes
 
 
 def _patch_places(

@@ -14,18 +14,15 @@ from jax import Array, lax
 from embrax.core.arrays import as_array, widen
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.random import as_key
+from embrax.kernels.window import Ints, Window, sizes_of, spread
 from embrax.nn.functional.maxima import listed_maxima, sliding_maxima
 from embrax.nn.functional.spatial import (
-    Ints,
     Size,
-    Window,
     as_floating,
     as_sizes,
     is_whole,
     per_axis,
-    sizes_of,
     spatial_axes,
-    spread,
 )
 
 OutputSize: TypeAlias = int | Sequence[int | None] | None

@@ -1,16 +1,23 @@
-"""The steps of the recurrent layers, and the loop over a sequence."""
+"""The steps of the recurrent layers, and the loop over a sequence.
+
+In half precision only the products are narrow. The gates, and the state from step to step, are
+float32.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.core.arrays import widen
+from embrax.core.precision import product_dtype
 from embrax.core.tracing import vary, varying_axes
+from embrax.kernels import select
 from embrax.nn.functional.activations import relu
 from embrax.nn.functional.affine import linear
-from embrax.nn.functional.lstm_cpu import tuned_lstm
 
 State: TypeAlias = tuple[Array, ...]
 """`(h,)`, or `(h, c)` for an LSTM."""
@@ -25,11 +32,30 @@ class Weights(NamedTuple):
     bias_hh: Array | None = None
     weight_hr: Array | None = None
 
+    @property
+    def recurrent(self) -> list[Array]:
+        """The matrices that every step applies."""
+        return [x for x in (self.weight_hh, self.weight_hr) if x is not None]
+
+
+def _dtypes(weights: Weights, input: Array, state: State) -> tuple[Any, Any]:
+    """The dtypes of the products and of the state that is returned.
+
+    Under autocast a state keeps its dtype, so that it can be the carry of a scan.
+    """
+    common = jnp.result_type(*jax.tree.leaves((weights, input, state)))
+    narrow = product_dtype(common)
+    return narrow, common if narrow == common else jnp.result_type(*state, narrow)
+
 
 def cell(mode: str, weights: Weights, input: Array, state: State) -> State:
     """One step. Shapes: `(..., input_size)` and a state of `(..., size)`."""
-    weights, input, state = _promote(weights, input, state)
-    return _step(mode, weights, linear(input, weights.weight_ih, weights.bias_ih), state)
+    narrow, kept = _dtypes(weights, input, state)
+    driven = _driven(mode, weights, input, narrow)
+    matrices = [x.astype(narrow) for x in weights.recurrent]
+    state = tuple(widen(x.astype(jnp.result_type(x, narrow))) for x in state)
+    state = _step(mode, lambda i, x: linear(x.astype(narrow), matrices[i]), driven, state)
+    return tuple(x.astype(kept) for x in state)
 
 
 @functools.partial(jax.jit, static_argnames=("mode", "reverse"))
@@ -42,58 +68,76 @@ def sweep(
     """
     if valid is not None:
         input = jnp.where(valid[..., None], input, 0)
-    operands = (*_promote(weights, input, state), valid)
-    operands = vary(operands, varying_axes(operands))
-    plain = functools.partial(plain_sweep, mode, reverse)
-    if mode == "LSTM" and weights.weight_hr is None:
-        tuned = functools.partial(_tuned_sweep, reverse)
-        output, state = jax.lax.platform_dependent(*operands, cpu=tuned, default=plain)
-    else:
-        output, state = plain(*operands)
-    return output if valid is None else jnp.where(valid[..., None], output, 0), state
+    narrow, kept = _dtypes(weights, input, state)
+    wide = jnp.promote_types(narrow, jnp.float32)
+    operands = (*jax.tree.map(lambda x: x.astype(wide), (weights, input, state)), valid)
+    plain = functools.partial(plain_sweep, mode, reverse, narrow)
+    output, state = select.sweep(
+        plain, mode, reverse, narrow, *vary(operands, varying_axes(operands))
+    )
+    output = output if valid is None else jnp.where(valid[..., None], output, 0)
+    return output, tuple(x.astype(kept) for x in state)
+
+
+def _plain_scan(advance: Any, reverse: bool, matrices: list[Array], state: State, rows: Any) -> Any:
+    def product(index: int, x: Array) -> Array:
+        return jnp.einsum("ni,oi->no", *(y.astype(rows[0].dtype) for y in (x, matrices[index])))
+
+    return jax.lax.scan(functools.partial(advance, product), state, rows, reverse=reverse)
 
 
 def plain_sweep(
-    mode: str, reverse: bool, weights: Weights, input: Array, state: State, valid: Array | None
+    mode: str,
+    reverse: bool,
+    narrow: Any,
+    weights: Weights,
+    input: Array,
+    state: State,
+    valid: Array | None,
+    scan: Callable[..., Any] = _plain_scan,
 ) -> tuple[Array, State]:
-    """The hidden state after each step, and the last state."""
+    """The hidden state after each step, and the last state. Products are in the dtype `narrow`."""
 
-    def advance(old: State, row: tuple[Array, Array | None]) -> tuple[State, Array]:
+    def advance(product: Any, old: State, row: tuple[Array, Array | None]) -> tuple[State, Array]:
         driven, live = row
-        new = _step(mode, weights, driven, old)
+        new = _step(mode, product, driven, old)
         if live is not None:
             new = jax.tree.map(functools.partial(jnp.where, live[:, None]), new, old)
-        return new, new[0]
+        return new, new[0].astype(narrow)
 
-    driven = linear(input, weights.weight_ih, weights.bias_ih)
-    state, output = jax.lax.scan(advance, state, (driven, valid), reverse=reverse)
+    rows = _driven(mode, weights, input, narrow), valid
+    state, output = scan(advance, reverse, weights.recurrent, state, rows)
     return output, state
 
 
-def _tuned_sweep(
-    reverse: bool, weights: Weights, input: Array, state: State, valid: Array | None
-) -> tuple[Array, State]:
-    matrix = jnp.concatenate([weights.weight_ih, weights.weight_hh], axis=1)
-    biases = (bias for bias in (weights.bias_ih, weights.bias_hh) if bias is not None)
-    bias = sum(biases, jnp.zeros_like(matrix, shape=len(matrix)))
-    return tuned_lstm(reverse, matrix, bias, input, state, valid)
+def _driven(mode: str, weights: Weights, input: Array, narrow: Any) -> Array:
+    """All of the gates that does not depend on the state, side by side.
+
+    A GRU's reset gate scales a part of `bias_hh`, which therefore stands apart, at the end.
+    """
+    bias, inner = weights.bias_ih, weights.bias_hh
+    size = len(weights.weight_hh) // 3
+    if bias is not None and inner is not None:
+        outer = inner.at[-size:].set(0) if mode == "GRU" else inner
+        bias = (widen(bias) + widen(outer)).astype(narrow)
+    driven = linear(input.astype(narrow), weights.weight_ih.astype(narrow), bias)
+    if mode != "GRU" or inner is None:
+        return driven
+    rest = jnp.broadcast_to(widen(inner[-size:]), (*driven.shape[:-1], size))
+    return jnp.concatenate([driven, rest.astype(narrow)], -1)
 
 
-def _promote(*trees: Any) -> Any:
-    dtype = jnp.result_type(*jax.tree.leaves(trees))
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), trees)
-
-
-def _step(mode: str, weights: Weights, driven: Array, state: State) -> State:
-    """The next state, where `driven` is the input's share of the gates."""
-    recurrent = linear(state[0], weights.weight_hh, weights.bias_hh)
+def _step(mode: str, product: Callable[[int, Array], Array], driven: Array, state: State) -> State:
+    """The next state. `product(i, x)` applies the matrix `weights.recurrent[i]`."""
+    driven, recurrent = widen(driven), widen(product(0, state[0]))
     if mode == "LSTM":
         i, f, g, o = jnp.split(driven + recurrent, 4, axis=-1)
         c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return h if weights.weight_hr is None else linear(h, weights.weight_hr), c
+        return h if h.shape == state[0].shape else widen(product(1, h)), c
     if mode == "GRU":
-        (xr, xz, xn), (hr, hz, hn) = jnp.split(driven, 3, -1), jnp.split(recurrent, 3, -1)
+        hr, hz, hn = jnp.split(recurrent, 3, -1)
+        xr, xz, xn, *inner = jnp.split(driven, driven.shape[-1] // hn.shape[-1], -1)
         reset, update = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
-        return ((1 - update) * jnp.tanh(xn + reset * hn) + update * state[0],)
+        return ((1 - update) * jnp.tanh(xn + reset * sum(inner, hn)) + update * state[0],)
     return (relu(driven + recurrent) if mode == "RNN_RELU" else jnp.tanh(driven + recurrent),)

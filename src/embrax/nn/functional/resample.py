@@ -11,21 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from embrax.core.arrays import as_array, widen
+from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.kernels.window import Ints, sizes_of, spread
 from embrax.nn.functional import resample_tables as tables
 from embrax.nn.functional.pools import adaptive_avg_pool
-from embrax.nn.functional.spatial import (
-    Ints,
-    Size,
-    as_floating,
-    as_sizes,
-    per_axis,
-    sizes_of,
-    spatial_axes,
-    spread,
-)
+from embrax.nn.functional.spatial import Size, as_floating, as_sizes, per_axis, spatial_axes
 
 __all__ = ["interpolate", "pixel_shuffle", "pixel_unshuffle"]
 
@@ -134,13 +126,15 @@ def interpolate(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _copy(input: Array, axes: Ints, stretches: tuple[tables.Stretch, ...], exact: bool) -> Array:
+    dtype = input.dtype
+    input = widen(input) if is_half(input) else input  # The copies' gradients are summed.
     for axis, stretch in zip(axes, stretches, strict=True):
         positions, times = tables.nearest(stretch, exact), stretch.outputs // stretch.size
         if np.array_equal(positions, np.arange(stretch.size).repeat(times)):
             input = jnp.repeat(input, times, axis)  # Its transpose is a sum, not a scatter.
         else:
             input = jnp.take(input, positions, axis, mode="clip")
-    return input
+    return input.astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))

@@ -9,6 +9,7 @@ from jax import Array
 
 from embrax.core.arrays import widen
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.precision import for_sums
 from embrax.nn.functional.operands import as_floating, require_dim, require_number
 
 
@@ -43,7 +44,7 @@ def normalize(
     """
     if out is not None:
         raise ConfigError("out must be None, as JAX arrays are immutable. Use the returned array.")
-    input, eps = as_floating(input), require_number("eps", eps, 0)
+    input, eps = for_sums(as_floating(input)), require_number("eps", eps, 0)
     axes = tuple(require_dim(d, input.shape) for d in (dim if isinstance(dim, Sequence) else [dim]))
     if not axes or len(set(axes)) != len(axes):
         raise ConfigError(f"dim must name one or more different axes, but got {dim}.")
@@ -64,7 +65,7 @@ def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> 
         raise ShapeError(
             f"x1 and x2 must broadcast together, but got shapes {x1.shape} and {x2.shape}."
         ) from None
-    axis, dtype = require_dim(dim, shape), jnp.result_type(x1, x2)
+    axis, dtype = require_dim(dim, shape), jnp.result_type(for_sums(x1), x2)
 
     def direction(x: Array) -> Array:
         x = widen(jnp.broadcast_to(x, shape or (1,)).astype(dtype))

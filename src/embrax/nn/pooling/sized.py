@@ -15,9 +15,10 @@ from embrax.core.module import Module
 from embrax.core.node import open_binding
 from embrax.core.scope import next_key
 from embrax.core.tracing import is_traced
+from embrax.kernels.window import Ints
 from embrax.nn.functional import pools
 from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
-from embrax.nn.functional.spatial import Ints, Size, as_floating, as_sizes
+from embrax.nn.functional.spatial import Size, as_floating, as_sizes
 
 
 class _Adaptive(Module):

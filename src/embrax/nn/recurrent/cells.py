@@ -14,6 +14,7 @@ from embrax.core.errors import ShapeError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
 from embrax.core.module import Module
+from embrax.core.precision import product_dtype
 from embrax.nn import init
 from embrax.nn.functional.recurrence import State, Weights, cell
 
@@ -48,7 +49,7 @@ def rnn_mode(nonlinearity: str) -> str:
 def first_state(hx: Any, shapes: Sequence[tuple[int, ...]], input: Array) -> State:
     """`hx` as a checked tuple of arrays, or zeros for `None`."""
     if hx is None:
-        return tuple(jnp.zeros(shape, input.dtype) for shape in shapes)
+        return tuple(jnp.zeros(shape, product_dtype(input.dtype)) for shape in shapes)
     is_pair = len(shapes) == 2
     is_group = isinstance(hx, tuple) or (is_pair and isinstance(hx, list))
     parts = [None if part is None else as_array(part, "hx") for part in (hx if is_group else [hx])]

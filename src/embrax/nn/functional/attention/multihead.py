@@ -8,8 +8,10 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.precision import for_sums, stretched
 from embrax.nn.functional.affine import linear
-from embrax.nn.functional.attention.dot_product import as_mask, attend, scaled_dot_product_attention
+from embrax.nn.functional.attention.dot_product import attend
+from embrax.nn.functional.attention.problem import as_mask, read_problem
 
 
 def multi_head_attention_forward(
@@ -103,14 +105,13 @@ def multi_head_attention_forward(
 
     if mask is not None and mask.dtype == bool:
         mask = ~mask
-    dropout_p, attention = dropout_p if training else 0.0, None
-    if need_weights:
-        q, k, v = (x.astype(jnp.result_type(q, k, v)) for x in (q, k, v))
-        output, attention = attend(q, k, v, mask, dropout_p, is_causal, None, rng)
+    dropout_p = dropout_p if training else 0.0
+    operands, pattern, _ = read_problem(q, k, v, mask, dropout_p, is_causal, None, False, rng)
+    output, attention = attend(operands, pattern, bool(need_weights))
+    if attention is not None:
+        attention = for_sums(attention)
         attention = attention.mean(1) if average_attn_weights else attention
         attention = attention if is_batched else attention[0]
-    else:
-        output = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, rng=rng)
     output = output.swapaxes(1, 2).reshape(batch, length, embed)
     output = output[0] if not is_batched else output if batch_first else output.swapaxes(0, 1)
     if out_proj_weight is not None:
@@ -210,5 +211,6 @@ def _clear_inputs(inputs: list[Array], padded: Array) -> list[Array]:
 def _append(heads: Array, row: Array) -> Array:
     """Adds one position, the same for the whole batch, to `(N, H, S, head_dim)`."""
     batch, count, _, size = heads.shape
-    row = jnp.broadcast_to(row.reshape(1, count, 1, size), (batch, count, 1, size))
+    row = stretched(row.reshape(1, count, 1, size), jnp.zeros((batch, count, 1, size), heads.dtype))
+    row = jnp.broadcast_to(row, (batch, count, 1, size))
     return jnp.concatenate([heads, row], axis=2)

@@ -14,13 +14,15 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import as_array, as_dtype, available_dtype, is_floating
 from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.nn.functional.affine import linear
+from embrax.core.precision import product_dtype
+from embrax.kernels import select
+from embrax.kernels.portable.chunks import ChunkSizes, map_rows, sum_rows
 from embrax.nn.functional.losses.categorical import count_of, cross_entropies
-from embrax.nn.functional.losses.chunks import ChunkSizes, map_rows, sum_rows
 from embrax.nn.functional.losses.operands import (
     Labels,
     as_target,
     class_weights,
+    common_dtype,
     optional,
     read_labels,
     require_index,
@@ -28,9 +30,6 @@ from embrax.nn.functional.losses.operands import (
     wide_dtype,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_total
-
-# A CPU wants logits that stay in its cache; an accelerator wants large matrix products.
-_AUTOMATIC = ChunkSizes(cpu=128, other=4096)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,9 +123,11 @@ def linear_cross_entropy(
         raise ShapeError(f"linear_bias must have shape {outputs}, but got {bias.shape}.")
     weight = class_weights(weight, outputs[0])
     goal = _read_rows(target, batch, outputs, ignore_index)
-    dtype = result_dtype(input, matrix, bias, weight, None if isinstance(goal, Labels) else goal)
+    dtype = result_dtype(
+        input, matrix, bias, weight, target=None if isinstance(goal, Labels) else goal
+    )
 
-    product = result_dtype(input, matrix)
+    product = product_dtype(common_dtype(input, matrix))
     if options.acc_policy == "accurate":
         product = wide_dtype(product)
     if options.acc_dtype is not None:
@@ -134,7 +135,7 @@ def linear_cross_entropy(
     wide = jnp.promote_types(wide_dtype(dtype), product)
     rows = input.astype(product).reshape(math.prod(batch), input.shape[-1])
     sizes = _chunk_sizes(options, len(rows), rows.shape[1], math.prod(outputs))
-    layer = matrix.astype(product), bias, weight
+    layer = matrix.astype(product), None if bias is None else bias.astype(wide), weight
     result = _run((rows, goal), layer, sizes, smoothing, wide, reduction != "none")
     if reduction == "none":
         return result.reshape(batch + outputs[1:]).astype(dtype)
@@ -168,7 +169,7 @@ def _chunk_sizes(
     if options.batch_chunk_size is not None:
         size = options.batch_chunk_size
     elif options.chunking_method == "auto":
-        return _AUTOMATIC
+        return select.loss_chunks(rows)
     elif options.chunking_method is None:
         size = rows
     else:
@@ -181,13 +182,24 @@ def _chunk_sizes(
 def _run(
     rows: Any, layer: Any, sizes: ChunkSizes, smoothing: float, wide: Any, summed: bool
 ) -> Array:
+    matrix, bias, weight = layer
+    outputs, count = matrix.shape[:-1], math.prod(matrix.shape[:-1])
+    spare = select.aligned_classes(count, matrix.dtype) - count
+    matrix = jnp.pad(matrix.reshape(count, matrix.shape[-1]), ((0, spare), (0, 0)))
+    # Against labels, a spare class with a logit of -inf changes nothing, and rows stay aligned.
+    is_masked = bool(spare) and isinstance(rows[1], Labels) and not smoothing and len(outputs) == 1
+    if is_masked and bias is not None:
+        bias = jnp.pad(bias, (0, spare))
+
     def losses(rows: Any, layer: Any) -> Array:
         (input, goal), (matrix, bias, weight) = rows, layer
-        outputs = matrix.shape[:-1]
-        logits = linear(input, matrix.reshape(math.prod(outputs), matrix.shape[-1]))
-        logits = logits.astype(wide).reshape(len(input), *outputs)
+        logits = jnp.einsum("ni,oi->no", input, matrix).astype(wide)
+        if is_masked:
+            logits = jnp.where(jnp.arange(count + spare)[None] < count, logits, -jnp.inf)
+        else:
+            logits = logits[:, :count].reshape(len(input), *outputs)
         if bias is not None:
-            logits = logits + bias.astype(wide)[None]
+            logits = logits + bias[None]
         return cross_entropies(logits, goal, weight, smoothing)
 
-    return (sum_rows if summed else map_rows)(losses, sizes, rows, layer)
+    return (sum_rows if summed else map_rows)(losses, sizes, rows, (matrix, bias, weight))

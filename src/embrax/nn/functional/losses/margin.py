@@ -8,8 +8,8 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice
 from embrax.core.errors import ShapeError
+from embrax.kernels.portable.chunks import ChunkSizes, map_rows
 from embrax.nn.functional.losses.categorical import label_weights
-from embrax.nn.functional.losses.chunks import ChunkSizes, map_rows
 from embrax.nn.functional.losses.operands import (
     as_target,
     class_weights,

@@ -12,11 +12,19 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.precision import has_wide_losses, note_target
 from embrax.core.tracing import is_traced
 
 
-def result_dtype(*values: Array | None) -> np.dtype[Any]:
-    """The dtype of a loss of `values`. Integers and booleans do not take part."""
+def result_dtype(*values: Array | None, target: Array | None = None) -> np.dtype[Any]:
+    """The dtype of a loss of `values` and a `target`. Integers and booleans do not take part."""
+    if target is not None:
+        note_target(target)
+    dtype = common_dtype(*values, target)
+    return wide_dtype(dtype) if has_wide_losses() else dtype
+
+
+def common_dtype(*values: Array | None) -> np.dtype[Any]:
     present = [value for value in values if value is not None]
     if any(jnp.iscomplexobj(value) for value in present):
         raise ShapeError("Losses take real numbers, but got complex ones. Pass their two parts.")

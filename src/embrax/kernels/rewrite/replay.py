@@ -7,8 +7,8 @@ import jax
 from jax import lax
 
 from embrax.core.tracing import Equation, as_program, primitives_in
-from embrax.train.layout_cpu import CONVOLUTION, Held, run_held
-from embrax.train.siblings_cpu import computed_together
+from embrax.kernels.rewrite.channels_last import CONVOLUTION, Held, run_held
+from embrax.kernels.rewrite.siblings import computed_together
 
 
 def run_rewritten(fn: Callable[..., Any], *args: Any) -> Any:

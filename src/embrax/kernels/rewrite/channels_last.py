@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import lax
 
-from embrax.core.loops import native_convolution
 from embrax.core.tracing import ELEMENTWISE, Equation
+from embrax.kernels.loops import native_convolution
 
 CONVOLUTION = "conv_general_dilated"
 

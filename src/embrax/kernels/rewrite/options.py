@@ -16,8 +16,11 @@ _NO_CONVOLUTIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUC
 
 def is_on_cpu(array: Any) -> bool:
     """Whether a jitted call on this array compiles for the CPU."""
-    if jax.config.jax_disable_jit or not isinstance(array, jax.Array):  # type: ignore[attr-defined]
+    if jax.config.jax_disable_jit or not isinstance(array, jax.Array | jax.ShapeDtypeStruct):  # type: ignore[attr-defined]
         return False
+    if array.sharding is None:
+        default = jax.default_device.value or jax.default_backend()
+        return bool(getattr(default, "platform", default) == "cpu")
     device: Any = next(iter(array.sharding.device_set))
     return bool(device.platform == "cpu")
 

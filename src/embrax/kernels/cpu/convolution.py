@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from embrax.core.arrays import widen
-from embrax.nn.functional.shifts import shifted_views
-from embrax.nn.functional.spatial import Ints, Window, spread
+from embrax.kernels.cpu.shifts import shifted_views
+from embrax.kernels.window import Ints, Window, spread
 
 # The program, and so the time to compile it, grows with each of these.
 MOST_GROUPS = 32
 MOST_TAPS = 49
 
 
-def depthwise(input: Array, weight: Array, window: Window, spacing: Ints, channel: int) -> Array:
+def depthwise(input: Array, weight: Array, window: Window, spacing: Ints) -> Array:
     """A convolution with one input channel in each group, as multiply-adds of shifted views."""
-    wide = widen(input)
+    wide, channel = widen(input), window.channel_axis
     if len(weight) > input.shape[channel]:
         wide = jnp.repeat(wide, len(weight) // input.shape[channel], channel)
     if max(spacing) > 1:
@@ -30,9 +30,10 @@ def depthwise(input: Array, weight: Array, window: Window, spacing: Ints, channe
 
 
 def separate(
-    input: Array, weight: Array, groups: int, channel: int, whole: Callable[[Array, Array], Array]
+    input: Array, weight: Array, groups: int, window: Window, whole: Callable[[Array, Array], Array]
 ) -> Array:
     """A grouped convolution as one ungrouped convolution, `whole`, for each group."""
+    channel = window.channel_axis
     # The transpose of a split is one concatenation, where that of each slice is a padded copy.
     parts = map(whole, jnp.split(input, groups, channel), jnp.split(weight, groups))
     return jnp.concatenate(list(parts), channel)

@@ -23,7 +23,7 @@ def tuned(reverse, valid, args):
 
 
 def plain(reverse, valid, args):
-    output, state = plain_sweep("LSTM", reverse, *args, valid)
+    output, state = plain_sweep("LSTM", reverse, args[1].dtype, *args, valid)
     return output if valid is None else jnp.where(valid[..., None], output, 0), state
 
 

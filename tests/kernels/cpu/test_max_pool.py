@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from embrax import nn
-from embrax.nn.functional.max_pool_cpu import sliced_maxima
+from embrax.kernels.cpu.max_pool import sliced_maxima
+from embrax.kernels.window import Window
 from embrax.nn.functional.maxima import plain_maxima
-from embrax.nn.functional.spatial import Window
 from embrax.testing.compile import quick_jit
-from tests.nn.functional.forms import assert_same_derivatives, lowered, normal
+from tests.kernels.forms import assert_same_derivatives, lowered, normal
 
 WINDOWS = {
     "overlapping": Window((2, 3), (3, 2), (2, 1), (1, 1), ((1, 1), (1, 0))),

@@ -7,8 +7,8 @@ from jax import lax
 
 import embrax as ex
 from embrax import nn
+from embrax.kernels.rewrite.replay import run_rewritten
 from embrax.nn import functional as F
-from embrax.train.rewrite_cpu import run_rewritten
 from tests.support import KEY, assert_close, classify, new_state
 
 

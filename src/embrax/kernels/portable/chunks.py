@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from embrax.core.arrays import widen
 from embrax.core.tracing import vary, varying_axes
+from embrax.kernels.switch import by_platform
 
 RowFn: TypeAlias = Callable[[Any, Any], Array]
 
@@ -30,7 +31,7 @@ class ChunkSizes(NamedTuple):
         cpu, other = (-(-count // size) for size in self)
         if cpu == other:
             return work(cpu)
-        return jax.lax.platform_dependent(cpu=lambda: work(cpu), default=lambda: work(other))
+        return by_platform(lambda: work(other), cpu=lambda: work(cpu))
 
 
 def map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
@@ -39,10 +40,13 @@ def map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
     if count <= min(sizes):
         return fn(rows, shared)
     # Marked here, a shared array's gradient crosses the devices once and not for every chunk.
-    shared = vary(shared, varying_axes(rows))
+    wide = jax.tree.map(widen, vary(shared, varying_axes(rows)))  # The chunks' gradients add up.
+
+    def of_chunk(chunk: Any) -> Array:
+        return fn(chunk, jax.tree.map(lambda x, like: x.astype(like.dtype), wide, shared))
 
     def work(chunks: int) -> Array:
-        once = jax.checkpoint(lambda chunk: fn(chunk, shared), prevent_cse=False)
+        once = jax.checkpoint(of_chunk, prevent_cse=False)
         return _join(jax.lax.map(once, _split(rows, chunks)), count)
 
     result: Array = sizes.run(count, work)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from embrax import nn
-from embrax.nn.functional import convolve_cpu
+from embrax.kernels.cpu import convolution
+from embrax.kernels.window import Window
 from embrax.nn.functional.convolve import convolve, plain
-from embrax.nn.functional.spatial import Window
-from tests.nn.functional.forms import assert_same_derivatives, lowered, normal
+from tests.kernels.forms import assert_same_derivatives, lowered, normal
 
 STRIDED = Window((2, 3), (3, 2), (2, 1), (1, 2), ((1, 1), (0, 1)))
 CHANNELS_LAST = Window((1,), (3,), (3,), (2,), ((2, 0),))
@@ -44,7 +44,7 @@ def test_nan_reaches_the_windows_of_its_own_group_only(x64, per_group):
 
 @pytest.mark.parametrize(
     ("groups", "per_group", "on_the_cpu"),
-    [(4, 1, 0), (4, 2, 4), (convolve_cpu.MOST_GROUPS + 1, 2, 1)],
+    [(4, 1, 0), (4, 2, 4), (convolution.MOST_GROUPS + 1, 2, 1)],
 )
 def test_only_the_cpu_gets_a_tuned_form_and_only_for_few_groups(groups, per_group, on_the_cpu):
     run = partial(nn.functional.conv2d, groups=groups)

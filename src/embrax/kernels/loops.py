@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from embrax.core.tracing import ELEMENTWISE, equations_in, primitives_in
+from embrax.kernels.switch import by_platform, uses_reference
 
 _FUSED = ELEMENTWISE | {
     *("iota", "broadcast_in_dim", "reshape", "squeeze", "split", "transpose"),
@@ -50,13 +51,20 @@ def fast_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, *, lean: bool
     straight code because it fuses them into their readers. With `lean`, those are computed again,
     unless the body itself says what to store.
     """
+    if uses_reference():
+        return jax.lax.scan(body, init, xs)
     step: Any = jax.jit(body, inline=True)
     jaxpr = step.trace(init, jax.tree.map(lambda x: x[0], xs)).jaxpr
     # Checkpoints refuse effects.
     if lean and not primitives_in(jaxpr) & _CHOOSING and not jaxpr.effects:
         step = jax.checkpoint(step, policy=_is_costly, prevent_cse=False)
     rolled = functools.partial(jax.lax.scan, step)
-    if not any(_is_slow_in_a_loop(eqn, lean) for eqn in equations_in(jaxpr)):
-        return rolled(init, xs)
     unrolled = functools.partial(rolled, unroll=True)
-    return jax.lax.platform_dependent(init, xs, cpu=unrolled, default=rolled)
+    forms = {}
+    if any(_is_slow_in_a_loop(eqn, lean) for eqn in equations_in(jaxpr)):
+        forms["cpu"] = unrolled
+    import os
+
+    if lean and os.environ.get("X_UNROLL"):
+        forms["cuda"] = unrolled
+    return by_platform(rolled, init, xs, **forms)

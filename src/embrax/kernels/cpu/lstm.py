@@ -14,8 +14,16 @@ import jax.numpy as jnp
 from jax import Array
 
 
+def sweep(reverse: bool, weights: Any, input: Array, state: Any, valid: Array | None) -> Any:
+    """`plain_sweep` for an LSTM without a projection."""
+    matrix = jnp.concatenate([weights.weight_ih, weights.weight_hh], axis=1)
+    biases = (bias for bias in (weights.bias_ih, weights.bias_hh) if bias is not None)
+    bias = sum(biases, jnp.zeros_like(matrix, shape=len(matrix)))
+    return _lstm(reverse, matrix, bias, input, state, valid)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def tuned_lstm(
+def _lstm(
     reverse: bool,
     weight: Array,
     bias: Array,
@@ -23,7 +31,7 @@ def tuned_lstm(
     state: tuple[Array, ...],
     valid: Array | None,
 ) -> tuple[Array, tuple[Array, ...]]:
-    """`plain_sweep` for an LSTM, with `weight = [weight_ih, weight_hh]` and the biases summed."""
+    """`weight` is `[weight_ih, weight_hh]`, and `bias` the sum of both."""
     return _forward(reverse, weight, bias, input, state, valid)[0]
 
 
@@ -51,8 +59,8 @@ def _forward(
     return _flip((output, state)), gates
 
 
-@tuned_lstm.defjvp
-def _tuned_lstm_jvp(reverse: bool, primals: Any, tangents: Any) -> Any:
+@_lstm.defjvp
+def _lstm_jvp(reverse: bool, primals: Any, tangents: Any) -> Any:
     weight, _, input, (first, _), valid = primals
     d_weight, d_bias, d_input, d_state, _ = tangents
     (output, state), gates = _forward(reverse, *primals)

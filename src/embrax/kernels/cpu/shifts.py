@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from embrax.nn.functional.spatial import Window, sizes_of, spread
+from embrax.kernels.window import Window, sizes_of, spread
 
 
 def shifted_views(input: Array, window: Window, fill: Any = 0) -> list[Array]:

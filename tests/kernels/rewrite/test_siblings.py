@@ -5,7 +5,7 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.train.rewrite_cpu import run_rewritten
+from embrax.kernels.rewrite.replay import run_rewritten
 from tests.support import KEY, assert_close, examples, new_state, regress
 
 rng = np.random.default_rng(0)

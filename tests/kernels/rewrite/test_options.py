@@ -5,8 +5,9 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.train import compiler_cpu, step as step_module
-from embrax.train.compiler_cpu import compiler_options
+from embrax.kernels.rewrite import options
+from embrax.kernels.rewrite.options import compiler_options
+from embrax.train import step as step_module
 from tests.support import KEY, Weight, new_state
 
 BLOCKS = "xla_multiheap_size_constraint_per_heap"
@@ -27,8 +28,8 @@ def test_the_users_flags_win(monkeypatch):
 
 
 def test_an_option_that_xla_lacks_is_told_from_one_that_it_has():
-    assert compiler_cpu._is_known(BLOCKS, 1 << 20)
-    assert not compiler_cpu._is_known("xla_cpu_no_such_option", 1)
+    assert options._is_known(BLOCKS, 1 << 20)
+    assert not options._is_known("xla_cpu_no_such_option", 1)
 
 
 def test_large_batches_reuse_memory_after_a_small_one():

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from embrax.nn.functional.shifts import shifted_views
-from embrax.nn.functional.spatial import Window, lowest, sizes_of, spread
+from embrax.kernels.cpu.shifts import shifted_views
+from embrax.kernels.window import Window, lowest, sizes_of, spread
 
 MOST_TAPS = 32
 """The program grows with the kernel, so larger ones take the plain form. An int8 counts these."""

@@ -1,0 +1,1 @@
+"""Tuned forms of what `nn.functional` defines. `select.py` chooses among them."""

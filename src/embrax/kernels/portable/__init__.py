@@ -1,0 +1,1 @@
+"""Forms that any platform can run."""

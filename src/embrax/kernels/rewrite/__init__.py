@@ -1,0 +1,1 @@
+"""Passes over the train step when it is compiled for the CPU."""
