@@ -1,0 +1,1 @@
+"""Real-size models in bfloat16. `python -m benchmarks.gpu --help` lists the options."""
