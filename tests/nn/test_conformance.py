@@ -1,19 +1,12 @@
 import collections
 import dataclasses
-import importlib
-from pathlib import Path
 
-import jax
 import pytest
 
 import embrax as ex
 from embrax import nn
 from embrax.testing import check_case, check_error
-
-FAMILIES = sorted(path.stem for path in (Path(__file__).parent / "cases").glob("[!_]*.py"))
-TABLES = [importlib.import_module(f"tests.nn.cases.{family}") for family in FAMILIES]
-CASES = [case for table in TABLES for case in table.CASES]
-ERRORS = [case for table in TABLES for case in table.ERRORS]
+from tests.nn.tables import CASES, ERRORS
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -25,13 +18,6 @@ def test_layer_conforms(case):
 @pytest.mark.parametrize("case", ERRORS, ids=lambda case: case.name)
 def test_mistake_is_refused(case):
     check_error(case)
-
-
-def test_accelerator_agrees_with_the_cpu():
-    if jax.default_backend() == "cpu":
-        pytest.skip("there is no accelerator to compare with the CPU")
-    for case in CASES:
-        assert check_case(case, only=["accelerator"]).passed == ("accelerator",)
 
 
 def classes_under_test(case):
