@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_NUM_CPU_DEVICES=4 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
-.PHONY: demo test lint parity bench
+.PHONY: demo test lint parity compile test-device bench bench-gpu
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-plot
@@ -21,12 +22,30 @@ lint: $(VENV)/.with-lint
 parity: $(VENV)/.with-parity
 	$(PYTEST) tests/parity $(ARGS)
 
+# JAX would try to start the devices whose compilers are installed, so those get their own folder.
+compile:
+	@$(MAKE) --no-print-directory VENV=$(VENV)-compile $(VENV)-compile/.with-cuda-compiler
+	$(NO_NETWORK) env JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
+		TPU_WORKER_HOSTNAMES=localhost $(VENV)-compile/bin/python -m pytest -q tests/compile $(ARGS)
+
+test-device: $(VENV)/.with-test
+	$(BIN)/python -m tests.device $(ARGS)
+
+bench-gpu: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "embrax needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+# Without their dependencies, which are gigabytes of libraries that only a real GPU uses.
+$(VENV)/.with-cuda-compiler: $(VENV)/.with-compile
+	$(BIN)/python -m pip install --quiet --no-deps jax-cuda13-pjrt==0.10.2 \
+		jax-cuda13-plugin==0.10.2 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

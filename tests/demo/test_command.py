@@ -30,6 +30,11 @@ def test_the_demo_learns_the_digits_and_leaves_weights_curves_and_a_cache(tmp_pa
     assert list(tmp_path.glob("cache/jit_train_step*"))
 
 
+def test_the_demo_learns_the_digits_under_autocast(tmp_path):
+    done = demo(tmp_path, "--autocast")
+    assert float(done.stdout.split()[-1]) >= 0.97, done.stderr
+
+
 def test_a_missing_file_is_one_line_without_a_traceback(tmp_path):
     done = demo(tmp_path, "--data", "nowhere.npz")
     assert done.returncode == 1

@@ -79,6 +79,21 @@ def test_dropout_zeroes_weights_and_scales_the_rest():
     assert np.mean(weights == 0) == pytest.approx(0.2, abs=0.03)
 
 
+def test_dropout_s_draws_are_independent_of_their_neighbours_and_of_other_keys():
+    x = np.zeros((4, 4, 250, 1), np.float32)
+    kept, other = (
+        np.asarray(attention(x, x, np.eye(250), dropout_p=0.3, rng=jax.random.key(seed))) > 0
+        for seed in (0, 1)
+    )
+    centred = (kept - 0.7) / 0.21**0.5
+    pairs = [centred * np.roll(centred, 1, axis) for axis in range(4)]
+    squares = pairs[2] * np.roll(pairs[2], 1, 3)
+    for values in (centred, *pairs, squares, centred * (other - 0.7) / 0.21**0.5):
+        assert abs(values.mean()) < 4 / values.size**0.5
+    for axis in (2, 3):
+        assert kept.sum(axis).var() == pytest.approx(250 * 0.21, rel=0.1)
+
+
 def test_no_keys_give_zeros():
     np.testing.assert_array_equal(attention(Q, K[:, :, :0], V[:, :, :0]), np.zeros((2, 4, 3, 2)))
 
@@ -94,6 +109,17 @@ def test_no_keys_give_zeros():
         ((Q, K, V, SEEN.astype(int)), {}, ex.ShapeError, "must be boolean"),
         ((Q, K, V), {"dropout_p": 0.1}, ex.ConfigError, "rng=ex.next_key"),
         ((Q, K, V), {"dropout_p": -1}, ex.ConfigError, "between 0 and 1"),
+        ((Q, K, V), {"lengths": [5, 5, 5]}, ex.ShapeError, r"lengths.*\(2,\)"),
+        ((Q, K, V), {"lengths": [5.0, 5.0]}, ex.ShapeError, "lengths.*integers"),
+        ((Q, K, V), {"lengths": [5, 6]}, ex.ShapeError, "lengths.*5"),
+        (
+            (K, K, V),
+            {"segment_ids": np.zeros((2, 4), int)},
+            ex.ShapeError,
+            r"segment_ids.*\(2, 5\)",
+        ),
+        ((Q, K, V), {"segment_ids": np.zeros((2, 3), int)}, ex.ShapeError, "segment_ids"),
+        ((Q, K, V), {"window": 0}, ex.ConfigError, "window"),
     ],
 )
 def test_mistakes_are_refused(args, options, error, match):
