@@ -24,7 +24,9 @@ parity: $(VENV)/.with-parity
 
 # JAX would try to start the devices whose compilers are installed, so those get their own folder.
 compile:
-	@$(MAKE) --no-print-directory VENV=$(VENV)-compile $(VENV)-compile/.with-cuda-compiler
+	@$(MAKE) --no-print-directory VENV=$(VENV)-compile $(VENV)-compile/.with-compilers
+	$(VENV)-compile/bin/python -m pip install --quiet 'jax[tpu]==0.10.2' || \
+		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."
 	$(NO_NETWORK) env JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
 		TPU_WORKER_HOSTNAMES=localhost $(VENV)-compile/bin/python -m pytest -q tests/compile $(ARGS)
 
@@ -41,8 +43,8 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "embrax needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-# Without their dependencies, which are gigabytes of libraries that only a real GPU uses.
-$(VENV)/.with-cuda-compiler: $(VENV)/.with-compile
+# CUDA's packages come without their dependencies: gigabytes that only a real GPU uses.
+$(VENV)/.with-compilers: $(VENV)/.with-compile
 	$(BIN)/python -m pip install --quiet --no-deps jax-cuda13-pjrt==0.10.2 \
 		jax-cuda13-plugin==0.10.2 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
 	@touch $@

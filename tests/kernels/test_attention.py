@@ -17,6 +17,7 @@ from embrax.kernels.cuda import cudnn, flash
 from embrax.kernels.tpu import splash
 from embrax.nn.functional import scaled_dot_product_attention as attention
 from tests.kernels.attention_cases import NAMES, assert_follows_the_definition, problem, read
+from tests.kernels.forms import lowered
 
 LONG = 300
 
@@ -280,6 +281,13 @@ def test_compute_capability_is_that_of_the_oldest_nvidia_card(monkeypatch, repor
     devices = [types.SimpleNamespace(compute_capability=name) for name in reported]
     monkeypatch.setattr(jax, "local_devices", lambda: devices)
     assert cudnn.compute_capability() == expected
+
+
+@pytest.mark.parametrize("name", SPLASH)
+def test_code_for_a_tpu_holds_the_three_splash_kernels(name):
+    arrays, options = problem(name, 256, 64, jnp.bfloat16)
+    text = lowered(grad(functools.partial(attention, **options)), "tpu", *arrays)
+    assert text.count("@tpu_custom_call") == 3
 
 
 def test_an_export_holds_no_kernel():
