@@ -44,7 +44,7 @@ def lines(found, pattern):
     ("name", "topology", "gigabytes"),
     [
         ("gpt2-dropout", H100, 8),
-        ("bert", H100, 12),
+        ("bert", H100, 14),
         ("resnet50", H100, 14),
         ("lstm", H100, 3),
         ("gpt2", V5E, 4),
