@@ -101,11 +101,10 @@ def test_each_position_is_fair_and_unrelated_over_a_run_of_seeds():
     assert abs(z[1:].T @ z[:-1]).max() < LIMIT * 64
 
 
-def test_only_the_cpu_gets_the_hash():
+def test_every_platform_gets_the_hash():
     traced = jax.jit(lambda x, key: F.dropout(x, rng=key)).trace(np.ones(8, np.float32), KEY)
     for platform in ("cpu", "cuda", "tpu"):
-        program = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert ("threefry" in program) == (platform != "cpu")
+        assert "threefry" not in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_kept_values_and_their_gradients_are_scaled_and_a_dropped_nan_shows():

@@ -78,7 +78,7 @@ def test_attention_uses_the_adapter_on_its_output_projection():
 
 def test_a_lazy_model_takes_adapters_and_loads_them(tmp_path):
     lazy = nn.add_lora(ex.cast(mlp(), jnp.bfloat16), "0", rank=2)
-    assert repr(lazy[0].lora_A) == "lazy bfloat16[2,4]"
+    assert repr(lazy[0].lora_A) == "lazy float32[2,4]"
     base = mlp().init(KEY).eval()
     model = trained(nn.add_lora(base, "0", rank=2).init(KEY))
     ex.save(ex.trainable(model), tmp_path / "adapter")

@@ -12,7 +12,8 @@ X = np.random.default_rng(0).standard_normal((2, 2, 3))
 
 
 def lora(device=None, dtype=None):
-    return nn.LoRA(nn.Linear(3, 4, device=device, dtype=dtype), 2, 3.0, device=device)
+    base = nn.Linear(3, 4, device=device, dtype=dtype)
+    return nn.LoRA(base, 2, 3.0, device=device, dtype=dtype)
 
 
 def adapted(m, x):
