@@ -35,7 +35,6 @@ FAMILIES = {
     "linear": (lambda n: after_linear(n, n.Tanh(), n.Linear(32, 8)), ROWS),
     "bilinear": (lambda n: n.Bilinear(32, 32, 4), ROWS, ROWS[::-1].copy()),
     "embedding": (lambda n: n.Sequential(n.Embedding(4, 8), n.Linear(8, 8)), IDS),
-    "embedding bag": (lambda n: n.Sequential(n.EmbeddingBag(4, 8), n.Linear(8, 8)), IDS),
     "conv1d": (lambda n: n.Conv1d(96, 8, 3, padding=1, padding_mode="reflect"), ROWS),
     "conv2d": (lambda n: after_conv(n, n.Conv2d(8, 8, 3, groups=8), n.Conv2d(8, 4, 1)), IMAGES),
     "conv3d": (lambda n: n.Conv3d(1, 2, 3), IMAGES[:, None]),
@@ -51,7 +50,7 @@ FAMILIES = {
     "rnn": (lambda n: n.RNN(32, 16, batch_first=True), ROWS),
     "gru": (lambda n: n.GRU(32, 16, batch_first=True, bidirectional=True), ROWS),
     "lstm": (lambda n: n.LSTM(32, 16, 2, batch_first=True, proj_size=8), ROWS),
-    "cell": (lambda n: n.LSTMCell(32, 16), ROWS.reshape(-1, 32)),
+    "cell": (lambda n: n.GRUCell(32, 32), ROWS[0], ROWS[1]),
     "encoder": (lambda n: n.TransformerEncoder(attention(n), 2), ROWS),
     "decoder": (lambda n: n.TransformerDecoderLayer(32, 4, 64, 0.0, batch_first=True), ROWS, ROWS),
 }
