@@ -60,6 +60,10 @@ def test_processes_that_disagree_get_errors(tmp_path):
         "weights: .*disagree on the weights",
         "steps: .*step count.*steps=1.*steps=2",
         "scores: .*disagree on the weights",
+        r"rate: .*disagree on the optimiser.*-0\.1.*-1\.1",
+        "seed: .*disagree on the random key or seed",
+        "init: .*disagree on the random key or seed",
+        "order: .*disagree on the loader.*'seed': 0.*'seed': 1",
         "alone: .*strategy=",
     ):
         assert len(re.findall(rf"\[[01]\] {pattern}", output)) == 2, output

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,32 @@ def test_imports_run_downward_only(package):
             is_public = package == "models" and name == "embrax"
             if name.split(".")[0] == "embrax" and not is_public:
                 assert (name + ".").startswith(allowed), f"{path} imports {name}"
+
+
+# Each part of train/ imports only those before it.
+TRAIN = [
+    *("metrics", "decay", "state", "results", "rounding", "slices", "objective", "strategies"),
+    *("stepper", "step", "evaluation", "estimate", "checkpoint", "loop"),
+]
+
+
+def test_imports_within_train_run_one_way():
+    for path in (ROOT / "train").rglob("[!_]*.py"):
+        own = path.relative_to(ROOT / "train").with_suffix("").parts[0]
+        for name in (x for x in imports(path) if x.startswith("embrax.train.")):
+            assert TRAIN.index(name.split(".")[2]) <= TRAIN.index(own), f"{path} imports {name}"
+
+
+def test_no_file_reaches_into_another_s_private_names():
+    public = {"_replace", "_asdict", "_fields", "_make", "_exit"}  # Python's own.
+    for path in ROOT.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        reads = [x for x in nodes if isinstance(x, ast.Attribute) and re.match("_[^_]", x.attr)]
+        own = {x.attr for x in reads if ast.unparse(x.value) in ("self", "cls", "super()")}
+        own |= {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+        own |= {ast.unparse(x.target) for x in nodes if isinstance(x, ast.AnnAssign)}
+        assert {x.attr for x in reads} - own - public == set(), path
+        assert [x for x in imports(path) if re.search(r"^embrax.*\._", x)] == [], path
 
 
 def test_one_file_touches_jax_extend_and_none_its_private_modules():

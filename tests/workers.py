@@ -42,7 +42,8 @@ def train_all(folder):
     """The last batch has 3 rows, which neither the processes nor the devices divide."""
     dataset, scores = Logged(), {}
     runs = {
-        "synchronous": (ex.Synchronous(devices=4), dataset),
+        "synchronous": (ex.Synchronous(devices=4, engine="pmap"), dataset),
+        "tensor": (ex.Sharded(4, tensor=4, rules={"0.weight": 0}), examples(19)),
         "sharded": (ex.Sharded(4), examples(19)),
         "asynchronous": (ex.Asynchronous(devices=4), examples(19)),
         "local": (ex.LocalSGD(2, 4), examples(17)),
@@ -81,6 +82,11 @@ def disagree(folder):
         "steps", lambda: ex.fit(state, classify, loader, steps=1 + RANK, strategy=ex.Synchronous())
     )
     attempt("scores", lambda: ex.evaluate(shifted, hits, loader, ex.Synchronous()))
+    attempt("rate", lambda: step(new_state(batchnorm_net(), optax.sgd(0.1 + RANK)), examples(4)))
+    attempt("seed", lambda: step(new_state(batchnorm_net(), seed=RANK), examples(4)))
+    attempt("init", lambda: ex.Sharded().place(ex.nn.Linear(4, 4)).init(jax.random.key(RANK)))
+    shuffled = ex.DataLoader(examples(8), 4, shuffle=True, seed=RANK)
+    attempt("order", lambda: ex.evaluate(batchnorm_net(), hits, shuffled, ex.Synchronous()))
     attempt("alone", lambda: ex.fit(state, classify, loader, steps=1))
     for _ in range(1 + RANK):
         state, _ = step(state, examples(4))

@@ -31,19 +31,24 @@ from embrax.parallel.pmap import check_replicas, replicate, split_batch, unrepli
 from embrax.parallel.pool import WorkerPool
 from embrax.parallel.reduce import reduce_grads
 from embrax.parallel.startup import init_processes
-from embrax.parallel.strategies import Asynchronous, LocalSGD, Sharded, Strategy, Synchronous
 from embrax.parallel.virtual import virtual_devices
 from embrax.records import Record, list_tensors, load, load_record, save, to_record
-from embrax.train import callbacks, metrics
-from embrax.train.cache import use_compilation_cache
-from embrax.train.checkpoint import load_state, save_state
+from embrax.train import metrics
+from embrax.train.checkpoint.file import load_state, save_state
 from embrax.train.decay import decay_mask
 from embrax.train.estimate import estimate
 from embrax.train.evaluation import evaluate
-from embrax.train.fitting import FitResult, fit
-from embrax.train.history import History
-from embrax.train.state import TrainState
+from embrax.train.loop import callbacks
+from embrax.train.loop.cache import use_compilation_cache
+from embrax.train.loop.fit import FitResult, fit
+from embrax.train.loop.history import History
+from embrax.train.state.state import TrainState
 from embrax.train.step import make_train_step
+from embrax.train.strategies.asynchronous import Asynchronous
+from embrax.train.strategies.local_sgd import LocalSGD
+from embrax.train.strategies.protocol import Strategy
+from embrax.train.strategies.sharded import Sharded
+from embrax.train.strategies.synchronous import Synchronous
 
 # The models are written with the names above.
 from embrax import models  # isort: skip

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import embrax as ex
+from benchmarks import large
 from benchmarks.gpu.with_embrax import LOSSES, lazy_model
 from benchmarks.gpu.workloads import WORKLOADS
 from embrax import nn
@@ -134,3 +135,13 @@ def test_virtual_devices_are_compiled_for_but_run_nothing(topology, count):
 def test_a_slice_that_no_tpu_has_is_refused():
     with pytest.raises(ex.ConfigError, match="Unknown topology 'v9z:2x2'"):
         devices_of("v9z:2x2")
+
+
+@pytest.mark.parametrize("topology", ["h100:16", "v5e:4x4"])
+def test_a_7b_step_fits_sixteen_devices(topology):
+    found = large.estimate("7b", ex.Sharded(devices_of(topology)), 2048)
+    assert found.fits
+    assert found.state_bytes == pytest.approx(12 * 6.74e9 / 16, rel=0.01)
+    assert found.temporary_bytes <= 6e9
+    if topology.startswith("h100"):  # Weights move, and activations stay.
+        assert set(found.collectives) == {"all-gather", "reduce-scatter", "all-reduce"}

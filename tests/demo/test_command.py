@@ -63,3 +63,10 @@ def test_bad_data_is_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "d.npz", **arrays)
     with pytest.raises(ex.RecordError, match=message):
         load_dataset(tmp_path / "d.npz")
+
+
+@pytest.mark.parametrize(("flags", "engine"), [([], "pmap"), (["--engine", "jit"], "jit")])
+def test_the_synchronous_demo_runs_on_pmap_unless_told_otherwise(tmp_path, flags, engine):
+    np.savez(tmp_path / "d.npz", x=np.arange(160).reshape(10, 16), y=np.arange(10) % 2)
+    done = demo(tmp_path, "--data", "d.npz", "--epochs", "1", *flags)
+    assert f"(Synchronous, engine {engine})" in done.stdout, done.stderr

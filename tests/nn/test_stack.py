@@ -18,7 +18,7 @@ def blocks(count=4):
 
 
 @pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize("strategy", [None, ex.Synchronous()])
+@pytest.mark.parametrize("strategy", [None, ex.Synchronous(), ex.Synchronous(engine="pmap")])
 def test_a_stack_trains_as_a_list_of_its_blocks_does(remat, strategy):
     def trained(model):
         state = new_state(ex.freeze(model, "0").init(KEY), optax.lars(1.0))
@@ -83,3 +83,41 @@ def test_a_block_with_a_side_effect_has_a_gradient_and_runs_once():
     factors = iter([3, 5, 7])
     assert jax.grad(nn.Stack([Noisy(), Noisy()]))(jnp.array(2.0)) == 15
     assert list(factors) == [7]
+
+
+class Remembering(ex.Module):
+    linear: nn.Linear
+
+    def __call__(self, x, item, gain=1):
+        return jnp.tanh(self.linear(x) + gain * item["bias"]), {"seen": x}
+
+
+@pytest.mark.parametrize("width", [3, 160])
+@pytest.mark.parametrize("remat", [False, True])
+def test_scan_gives_each_block_its_slice_and_stacks_what_they_return(width, remat):
+    model = nn.Stack((Remembering(nn.Linear(width, width)) for _ in range(5)), remat=remat)
+    model, biases = ex.freeze(model, "0").init(KEY), jax.random.normal(KEY, (5, width))
+
+    def in_turn(model, x, per_layer, gain):
+        seen = []
+        for block, bias in zip(model, per_layer["bias"], strict=True):
+            x, out = block(x, {"bias": bias}, gain)
+            seen.append(out["seen"])
+        return x, {"seen": jnp.stack(seen)}
+
+    def measure(run):
+        def output(model, biases):
+            return run(model, jnp.ones(width), {"bias": biases}, 2)
+
+        result, pull = jax.vjp(output, model, biases)
+        return output(model, biases), pull(result)
+
+    assert_close(*jax.jit(lambda: (measure(nn.Stack.scan), measure(in_turn)))(), 1e-4)
+
+
+def test_scan_refuses_a_wrong_leading_axis_and_a_block_without_an_output():
+    model = nn.Stack(nn.Bilinear(3, 3, 3) for _ in range(2)).init(KEY)
+    with pytest.raises(ex.ShapeError, match=r"leading axis of 2.*\(3, 3\)"):
+        model.scan(jnp.ones(3), jnp.ones((3, 3)))
+    with pytest.raises(ex.ConfigError, match=r"pair \(x, out\), but Bilinear"):
+        model.scan(jnp.ones(3), jnp.ones((2, 3)))

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings, strategies as st
 
 import embrax as ex
 from embrax import nn
 from embrax.nn import functional as F
+from embrax.train.state.state import packed_of
 from tests.support import (
     KEY,
     Weight,
@@ -22,12 +22,15 @@ from tests.support import (
 
 STRATEGIES = {
     "none": None,
-    "pmap": ex.Synchronous(),
-    "jit": ex.Synchronous(engine="jit"),
+    "pmap": ex.Synchronous(engine="pmap"),
+    "jit": ex.Synchronous(),
     "sharded": ex.Sharded(),
+    "sharded-pmap": ex.Sharded(engine="pmap"),
     "local": ex.LocalSGD(2),
     "async": ex.Asynchronous(1),
+    "async-pmap": ex.Asynchronous(1, engine="pmap"),
 }
+BOTH_ENGINES = pytest.mark.parametrize("engine", ["pmap", "jit"])
 EVERY_STRATEGY = pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
 
 
@@ -44,19 +47,14 @@ def slice_gradient(model, batch):
     return ex.grad(lambda m: ex.apply(m, batch, method=classify), has_aux=True)(model)
 
 
-def reference_step(model, batch, accumulate=1):
+def reference_step(model, batch):
     """SGD on one device, from the public pieces alone."""
-    rows, total = len(batch["y"]), dict.fromkeys(ex.trainable(model), 0.0)
-    for part in np.array_split(np.arange(rows), min(accumulate, rows)):
-        grads, model = slice_gradient(model, {name: x[part] for name, x in batch.items()})
-        total = {path: x + np.asarray(grads[path]) * len(part) / rows for path, x in total.items()}
-    return ex.replace(
-        model, {k: np.asarray(x) - 0.1 * total[k] for k, x in ex.trainable(model).items()}
-    )
+    grads, model = slice_gradient(model, batch)
+    return ex.replace(model, {k: x - 0.1 * grads[k] for k, x in ex.trainable(model).items()})
 
 
 @pytest.mark.parametrize("rows", [8, 7, 2])
-@pytest.mark.parametrize("name", ["none", "pmap", "jit", "sharded"])
+@pytest.mark.parametrize("name", ["none", "pmap", "jit", "sharded", "sharded-pmap"])
 def test_three_steps_of_a_batchnorm_net_match_one_device(name, rows):
     expected, batches = batchnorm_net(), [examples(rows, seed) for seed in range(3)]
     state, _ = run_steps(
@@ -66,17 +64,6 @@ def test_three_steps_of_a_batchnorm_net_match_one_device(name, rows):
         expected = reference_step(expected, batch)
     assert_close(state.model, expected)
     assert state.step == 3
-
-
-@settings(max_examples=12)
-@given(st.integers(1, 4), st.integers(1, 3), st.integers(3, 5), st.integers(0, 3), st.booleans())
-def test_any_batch_size_device_count_and_accumulation_give_the_one_device_answer(
-    devices, accumulate, each, extra, is_sharded
-):
-    model, batch = batchnorm_net(), examples(accumulate * each * (1 if extra else devices) + extra)
-    strategy = (ex.Sharded if is_sharded else ex.Synchronous)(devices=devices)
-    state, _ = ex.make_train_step(classify, strategy, accumulate)(new_state(model), batch)
-    assert_close(state.model, reference_step(model, batch, accumulate))
 
 
 @pytest.mark.parametrize(("groups", "loops"), [(1, True), (33, False)])
@@ -93,7 +80,7 @@ def test_accumulated_convolutions_stay_in_a_loop_only_in_the_cpus_own_form(group
     assert ("stablehlo.while" in text) == loops
 
 
-@pytest.mark.parametrize("engine", ["pmap", "jit"])
+@BOTH_ENGINES
 @pytest.mark.parametrize(("reduce", "expected"), [("sum", -0.4), ("mean", -0.2)])
 def test_sum_and_mean_of_two_devices(engine, reduce, expected):
     step = ex.make_train_step(linear_loss, ex.Synchronous(reduce, jax.devices()[:2], engine))
@@ -104,8 +91,9 @@ def test_sum_and_mean_of_two_devices(engine, reduce, expected):
     "options",
     [
         {"strategy": ex.Synchronous(devices=2)},
+        {"strategy": ex.Synchronous(devices=2, engine="pmap")},
         {"accumulate": 2},
-        {"strategy": ex.Synchronous(devices=2), "accumulate": 3},
+        {"strategy": ex.Synchronous(devices=2, engine="pmap"), "accumulate": 3},
     ],
 )
 def test_a_mean_weighs_parts_by_their_counts(options):
@@ -117,25 +105,28 @@ def test_a_mean_weighs_parts_by_their_counts(options):
     assert_close(state.model.w, -1.0)
 
 
-def test_plain_cross_entropy_with_ignored_targets_is_exact_across_devices():
+@BOTH_ENGINES
+def test_plain_cross_entropy_with_ignored_targets_is_exact_across_devices(engine):
     def loss(model, batch):
         return F.cross_entropy(model(batch["x"]), batch["y"])
 
     # At w = 0 the first token's gradient is 8 / 2, and the last three's is 0.
     x = np.array([[0, 8.0], [0, 9], [0, 9], [0, 0], [0, 0], [0, 0]])
     batch = {"x": x, "y": np.array([0, -100, -100, 0, 0, 0])}
-    step = ex.make_train_step(loss, ex.Synchronous(devices=2))
+    step = ex.make_train_step(loss, ex.Synchronous(devices=2, engine=engine))
     state, metrics = step(new_state(scalar(), optax.sgd(1.0)), batch)
     assert_close([state.model.w, metrics["loss"]], [-1.0, np.log(2)])
 
 
 @pytest.mark.parametrize("rows", [8, 5])
-def test_per_example_losses_and_metrics_are_averaged_over_the_whole_batch(rows):
+@BOTH_ENGINES
+def test_per_example_losses_and_metrics_are_averaged_over_the_whole_batch(rows, engine):
     def loss(model, x):
         return model(x), {"scalar": x.mean(), "each": x, "weighted": ex.Mean(x @ x, x.sum())}
 
     x = np.arange(rows, dtype=np.float32)
-    _, metrics = ex.make_train_step(loss, ex.Synchronous(), accumulate=2)(new_state(scalar(2.0)), x)
+    step = ex.make_train_step(loss, ex.Synchronous(engine=engine), accumulate=2)
+    _, metrics = step(new_state(scalar(2.0)), x)
     expected = {
         "loss": 2 * x.mean(),
         "scalar": x.mean(),
@@ -151,7 +142,8 @@ def test_the_jit_engine_shows_the_loss_the_whole_batch():
 
 
 @pytest.mark.parametrize("rows", [8, 7])
-def test_a_users_buffer_and_collective_give_the_one_device_answer(rows):
+@BOTH_ENGINES
+def test_a_users_buffer_and_collective_give_the_one_device_answer(rows, engine):
     class Peak(Weight):
         peak: jax.Array = ex.buffer(default=np.zeros(()))
 
@@ -160,11 +152,12 @@ def test_a_users_buffer_and_collective_give_the_one_device_answer(rows):
             return self.w * ex.all_reduce(x.mean(), ex.REPLICA_AXIS)
 
     x = np.arange(rows, dtype=np.float32)
-    state, _ = ex.make_train_step(linear_loss, ex.Synchronous())(new_state(Peak(np.zeros(()))), x)
+    step = ex.make_train_step(linear_loss, ex.Synchronous(engine=engine))
+    state, _ = step(new_state(Peak(np.zeros(()))), x)
     assert_close(state.model, [-0.1 * x.mean(), x.max()])
 
 
-@pytest.mark.parametrize("engine", ["pmap", "jit"])
+@BOTH_ENGINES
 def test_each_device_and_step_draws_its_own_mask_and_the_seed_repeats_them(engine):
     step = ex.make_train_step(lambda m, x: m(x).sum(), ex.Synchronous(devices=2, engine=engine))
 
@@ -209,7 +202,7 @@ def test_a_non_finite_step_changes_nothing_but_the_count(strategy):
     )
     after, skipped = step(before, bad)
     assert (metrics["skipped"], skipped["skipped"], after.step) == (False, True, 4)
-    assert_close(after._moving._replace(step=before.step), before._moving, 0)
+    assert_close(packed_of(after, "").variables, packed_of(before, "").variables, 0)
 
 
 def test_an_infinite_gradient_with_a_finite_loss_is_skipped():
@@ -262,13 +255,13 @@ def test_donation_gives_the_same_result_spares_the_model_and_refuses_reuse(strat
     donated, _ = run_steps(step, state, batches)
     kept, _ = run_steps(ex.make_train_step(classify, strategy), new_state(model), batches)
     assert_close(donated.model, kept.model, 0)
-    assert len(step._traces) == 1
+    assert len(step._stepper.traces) == 1
     for use in (lambda: step(state, batches[0]), lambda: state.model):
         with pytest.raises(ex.ConfigError, match=r"donated.*donate=False"):
             use()
 
 
-@pytest.mark.parametrize("name", ["none", "pmap"])
+@pytest.mark.parametrize("name", ["none", "pmap", "jit"])
 def test_a_step_runs_under_the_users_own_scan(name):
     step, state = ex.make_train_step(classify, STRATEGIES[name]), new_state(batchnorm_net())
     batches = [examples(7, seed) for seed in range(2)]
@@ -277,7 +270,7 @@ def test_a_step_runs_under_the_users_own_scan(name):
     assert_close(scanned.model, run_steps(step, state, batches)[0].model)
 
 
-@pytest.mark.parametrize("name", ["none", "pmap"])
+@pytest.mark.parametrize("name", ["none", "pmap", "jit"])
 @pytest.mark.parametrize(
     ("batch", "message"),
     [

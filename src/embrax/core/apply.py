@@ -12,6 +12,7 @@ from embrax.core.node import (
     Leaf,
     N,
     Node,
+    layout_of,
     leaves,
     members,
     modules,
@@ -50,7 +51,7 @@ def refresh(model: N) -> N:
 
 def detach(model: N) -> N:
     """An ordinary model from one that a forward pass was handed."""
-    if not any(node._layout.binding for _, node in modules(model)):
+    if not any(layout_of(node).binding for _, node in modules(model)):
         return model
     return rebuild(refresh(model), on_module=lambda _, node: with_layout(node, binding=None))
 

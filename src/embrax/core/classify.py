@@ -15,7 +15,7 @@ from embrax.core.arrays import as_array, is_array
 from embrax.core.errors import ConfigError
 from embrax.core.fields import Role
 from embrax.core.lazy import Placeholder
-from embrax.core.node import TIED, Layout, Node, leaves, members, modules
+from embrax.core.node import TIED, Layout, Node, leaves, members, modules, roles_of
 from embrax.core.paths import join
 from embrax.core.static import Static, entries, refill
 from embrax.core.tracing import is_traced
@@ -26,7 +26,7 @@ MAX_DEPTH = 200
 def classify(cls: type[Node], values: Mapping[str, Any]) -> tuple[Layout, tuple[Any, ...]]:
     """The layout and children of a module whose fields hold `values`."""
     children, statics = {}, {}
-    for name, role in cls._roles.items():
+    for name, role in roles_of(cls).items():
         stored = _store(values[name], role, f"{cls.__name__}.{name}", 0)
         if isinstance(stored, Static):
             statics[name] = stored

@@ -27,6 +27,9 @@ from embrax.core.node import (
     N,
     Node,
     assemble,
+    children_of,
+    inline_field,
+    layout_of,
     leaves,
     local_name,
     members,
@@ -80,8 +83,8 @@ def replace(model: N, changes: Mapping[str, Any]) -> N:
 
 
 def _fields(node: Node) -> dict[str, Any]:
-    children = dict(zip(node._layout.names, node._children, strict=True))
-    return {**node._layout.statics, **children}
+    children = dict(zip(layout_of(node).names, children_of(node), strict=True))
+    return {**layout_of(node).statics, **children}
 
 
 def _paths(model: Node) -> Iterator[str]:
@@ -110,13 +113,13 @@ def _replace(value: Any, changes: dict[str, Any]) -> Any:
         pairs = entries(value) or []
         return refill(value, [_replace(item, groups.get(str(key), {})) for key, item in pairs])
     fields = _fields(value)
-    if value._inline:
-        others = fields.keys() - {value._inline}
-        groups[value._inline] = {p: x for p, x in changes.items() if p.split(".")[0] not in others}
+    if inline := inline_field(value):
+        others = fields.keys() - {inline}
+        groups[inline] = {p: x for p, x in changes.items() if p.split(".")[0] not in others}
     for name in fields:
         fields[name] = _replace(fields[name], groups.get(name, {}))
     fresh, children = classify(type(value), fields)
-    layout = dataclasses.replace(value._layout, names=fresh.names, statics=fresh.statics)
+    layout = dataclasses.replace(layout_of(value), names=fresh.names, statics=fresh.statics)
     node = assemble(type(value), layout, children)
     return with_layout(node, frozen=layout.frozen & {name for name, _, _ in members(node)})
 
@@ -170,7 +173,7 @@ def _set_frozen(function: str, model: N, patterns: tuple[str, ...], frozen: bool
 
     def visit(path: str, node: Node) -> Node:
         names = {name for name, _, _ in members(node) if join(path, name) in chosen}
-        before = node._layout.frozen
+        before = layout_of(node).frozen
         return with_layout(node, frozen=before | names if frozen else before - names)
 
     return rebuild(model, on_module=visit)

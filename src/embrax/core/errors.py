@@ -34,6 +34,10 @@ class FrozenError(ConfigError, dataclasses.FrozenInstanceError):
     """A field was assigned that is undeclared, or whose owner is already built."""
 
 
+class NewerFormatError(RecordError):
+    """A file is whole, but a later release wrote it."""
+
+
 class IndexRangeError(ShapeError, IndexError):
     """An index or a class label is out of range."""
 

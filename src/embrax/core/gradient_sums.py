@@ -110,7 +110,9 @@ def _scan(eqn: Any, totals: dict[int, int], *operands: Array) -> list[Array]:
 
 
 _FORMS: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("reduce_sum", "reduce_window_sum", "cumsum"), _reduction),
+    "reduce_sum": _reduction,
+    "reduce_window_sum": _reduction,
+    "cumsum": _reduction,
     "dot_general": _product,
     "scatter-add": _scatter,
 }

@@ -13,7 +13,17 @@ from embrax.core.arrays import is_array
 from embrax.core.blame import blame
 from embrax.core.errors import ConfigError
 from embrax.core.lazy import NotInitializedError, Placeholder
-from embrax.core.node import Leaf, N, Node, leaves, modules, open_binding, rebuild, with_layout
+from embrax.core.node import (
+    Leaf,
+    N,
+    Node,
+    layout_of,
+    leaves,
+    modules,
+    open_binding,
+    rebuild,
+    with_layout,
+)
 from embrax.core.paths import join
 
 _found: contextvars.ContextVar[dict[str, int] | None] = contextvars.ContextVar(
@@ -72,7 +82,7 @@ def _become(layer: Unsized, size: int) -> Node:
             return dataclasses.replace(old, drawn_shape=leaf.value.shape, init=leaf.value.init)
         return old
 
-    layout = layer._layout
+    layout = layout_of(layer)
     plain = rebuild(layer._sized(size), inherit)
     return with_layout(plain, training=layout.training, frozen=layout.frozen)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -38,3 +39,9 @@ class Mean:
 
     def __float__(self) -> float:
         return float(self.value)
+
+
+def finished_on_host(mean: Mean) -> float:
+    """The value of a mean whose parts are NumPy's, in their own precision."""
+    with np.errstate(all="ignore"):
+        return float(mean._finish(mean.total / mean.count))

@@ -14,12 +14,24 @@ from embrax.core.errors import ConfigError, EmbraxError, FrozenError
 from embrax.core.fields import buffer, param, role_of, skip
 from embrax.core.infer import size_from_inputs
 from embrax.core.lazy import Placeholder
-from embrax.core.node import Leaf, Node, assemble, rebuild, with_layout
+from embrax.core.node import (
+    Leaf,
+    Node,
+    assemble,
+    children_of,
+    halves,
+    layout_of,
+    leaves,
+    rebuild,
+    with_layout,
+)
 from embrax.core.paths import stable_hash
+from embrax.core.processes import exchange
 from embrax.core.random import as_key, fold_in
 from embrax.core.read import read_field
 from embrax.core.summary import render
 from embrax.core.tie import tie
+from embrax.core.tracing import is_traced
 
 _RESERVED = ("init", "train", "eval", "training", "_layout", "_children", "_roles", "_inline")
 
@@ -97,14 +109,14 @@ def _declare(cls: Any) -> None:
         cls.__call__ = locating(cls.__call__)
 
     def with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
-        keys = map(jax.tree_util.GetAttrKey, module._layout.names)
-        return list(zip(keys, module._children, strict=True)), module._layout
+        keys = map(jax.tree_util.GetAttrKey, layout_of(module).names)
+        return list(zip(keys, children_of(module), strict=True)), layout_of(module)
 
     jax.tree_util.register_pytree_with_keys(
         cls,
         with_keys,
         lambda layout, children: assemble(cls, layout, children),
-        lambda module: (module._children, module._layout),
+        halves,
     )
 
 
@@ -143,6 +155,9 @@ class Module(Node, metaclass=_ModuleMeta):
         layer's values. Example inputs are needed only for `nn.Lazy*` layers.
         """
         key = as_key(rng)
+        places = (x.value.placement for x in leaves(self) if isinstance(x.value, Placeholder))
+        if not all(getattr(x, "is_fully_addressable", True) for x in places) and not is_traced(key):
+            exchange("initialising a model", random_key_or_seed=jax.random.key_data(key))
 
         def fill(leaf: Leaf) -> Any:
             if not isinstance(leaf.value, Placeholder):

@@ -71,8 +71,8 @@ class Node:
     _roles: ClassVar[dict[str, Role]] = {}
     _inline: ClassVar[str | None] = None
     """The field, if any, that adds no level to paths, as in `nn.Sequential`."""
-    _stacks_children: ClassVar[bool] = False
-    """Whether the submodules' arrays are stacked for use, as in `nn.Stack`."""
+    _repeats_children: ClassVar[bool] = False
+    """Whether the submodules run in one loop, as in `nn.Stack`."""
 
     _layout: Layout
     _children: tuple[Any, ...]
@@ -91,6 +91,30 @@ def assemble(cls: type[N], layout: Layout, children: Any) -> N:
 
 def with_layout(node: N, **changes: Any) -> N:
     return assemble(type(node), dataclasses.replace(node._layout, **changes), node._children)
+
+
+def halves(node: Node) -> tuple[tuple[Any, ...], Layout]:
+    return node._children, node._layout
+
+
+def layout_of(node: Node) -> Layout:
+    return node._layout
+
+
+def children_of(node: Node) -> tuple[Any, ...]:
+    return node._children
+
+
+def roles_of(node: Node | type[Node]) -> dict[str, Role]:
+    return node._roles
+
+
+def inline_field(node: Node) -> str | None:
+    return node._inline
+
+
+def repeats_children(node: Node) -> bool:
+    return node._repeats_children
 
 
 def local_name(node: Node, field: str) -> str:

@@ -61,7 +61,7 @@ def autocast_dtype() -> np.dtype[Any] | None:
 def product_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """What an operand of this dtype enters a product as. float64 is left alone, as in PyTorch."""
     is_cast = _autocast.value is not None and jnp.issubdtype(dtype, jnp.floating)
-    return _autocast.value if is_cast and dtype.itemsize <= 4 else dtype  # type: ignore[no-any-return]
+    return _autocast.value if is_cast and dtype.itemsize <= 4 else dtype
 
 
 def for_products(*arrays: Array) -> list[Array]:

@@ -6,6 +6,7 @@ and can say how they differ, where mismatched collectives would hang or give a w
 
 import hashlib
 import json
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -82,3 +83,14 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
 
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))
     return np.asarray(array)
+
+
+def checksum(tree: Any) -> int:
+    """Covers the arrays that each process made for itself."""
+    total = 0
+    for array in jax.tree.leaves(tree):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        if not isinstance(array, jax.Array) or array.is_fully_addressable:
+            total = zlib.crc32(np.asarray(array).tobytes(), total)
+    return total

@@ -8,14 +8,18 @@ from embrax.core.fields import Role
 from embrax.core.node import (
     Leaf,
     Node,
+    children_of,
+    layout_of,
     local_name,
     map_items,
     map_members,
     members,
     open_binding,
+    roles_of,
     with_layout,
 )
 from embrax.core.paths import is_under, join
+from embrax.core.replicas import gathered
 from embrax.core.static import Static
 from embrax.core.tracing import is_traced
 
@@ -23,32 +27,34 @@ from embrax.core.tracing import is_traced
 def read_leaf(leaf: Leaf) -> Any:
     value = leaf.value
     if leaf.kind == "buffer" and not leaf.frozen and (binding := open_binding(leaf.owner)):
-        value = binding.cell.read(join(binding.path, leaf.name), value, leaf.owner._layout.training)
+        value = binding.cell.read(
+            join(binding.path, leaf.name), value, layout_of(leaf.owner).training
+        )
     return jax.lax.stop_gradient(value) if is_traced(value) and not leaf.trainable else value
 
 
 def read_field(node: Node, field: str) -> Any:
-    layout = node._layout
+    layout = layout_of(node)
     if field in layout.statics:
         return layout.statics[field].value
     prefix = local_name(node, field)
     for alias, source in layout.ties:
         if is_under(alias, prefix):
             node = _fill(node, alias, _find(node, source))
-    role: Role = node._roles[field]
+    role: Role = roles_of(node)[field]
 
     def resolve(name: str, value: Any) -> Any:
         if isinstance(value, Node):
             return value
         if isinstance(value, Static):
             return value.value
-        return read_leaf(Leaf(name, value, node, name, role))
+        return gathered(read_leaf(Leaf(name, value, node, name, role)))
 
-    return map_items(node._children[layout.names.index(field)], prefix, resolve)
+    return map_items(children_of(node)[layout.names.index(field)], prefix, resolve)
 
 
 def _find(node: Node, path: str) -> Leaf:
-    path = dict(node._layout.ties).get(path, path)
+    path = dict(layout_of(node).ties).get(path, path)
     name, value, role = next(member for member in members(node) if is_under(path, member[0]))
     if isinstance(value, Node):
         return _find(value, path.removeprefix(name + "."))
@@ -67,5 +73,5 @@ def _fill(node: Node, alias: str, source: Leaf) -> Node:
 
     node = map_members(node, put)
     if source.frozen and any(name == alias for name, _, _ in members(node)):
-        return with_layout(node, frozen=node._layout.frozen | {alias})
+        return with_layout(node, frozen=layout_of(node).frozen | {alias})
     return node

@@ -10,7 +10,7 @@ from embrax.core.arrays import as_array
 from embrax.core.blame import blame
 from embrax.core.cell import Binding
 from embrax.core.errors import ConfigError
-from embrax.core.node import Node, map_items, members, open_binding
+from embrax.core.node import Node, layout_of, map_items, members, open_binding
 from embrax.core.paths import is_under, join
 
 
@@ -35,7 +35,7 @@ def next_key(module: Node) -> Array:
 
 def is_frozen(module: Node, name: str) -> bool:
     """Whether one of the module's own parameters or buffers is frozen."""
-    return name in module._layout.frozen
+    return name in layout_of(module).frozen
 
 
 def update_buffer(module: Node, name: str, value: Any) -> None:

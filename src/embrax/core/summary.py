@@ -4,7 +4,7 @@ from typing import Any
 
 from embrax.core.checks import require_module
 from embrax.core.lazy import Placeholder
-from embrax.core.node import Node, leaves, members, ties
+from embrax.core.node import Node, layout_of, leaves, members, ties
 from embrax.core.static import Static
 
 
@@ -20,7 +20,7 @@ def _short(value: Any) -> str:
 
 def render(node: Node) -> str:
     """A compact tree, with one line for each layer."""
-    layout, name = node._layout, type(node).__name__
+    layout, name = layout_of(node), type(node).__name__
     parts = [f"{key}={_short(held)}" for key, held in layout.statics.items() if key[0] != "_"]
     nested = False
     for key, value, _ in members(node):

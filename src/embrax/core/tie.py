@@ -9,6 +9,7 @@ from embrax.core.node import (
     TIED,
     N,
     Node,
+    layout_of,
     leaves,
     map_members,
     members,
@@ -89,7 +90,7 @@ def retie(model: N, links: Mapping[str, str]) -> N:
 
     def visit(path: str, node: Node) -> Node:
         node = map_members(node, lambda name, value: TIED if join(path, name) in links else value)
-        frozen = frozenset(x for x in node._layout.frozen if join(path, x) not in links)
+        frozen = frozenset(x for x in layout_of(node).frozen if join(path, x) not in links)
         return with_layout(node, ties=tuple(kept.pop(path, ())), frozen=frozen)
 
     return rebuild(model, on_module=visit)

@@ -1,7 +1,9 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
+import inspect
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -31,11 +33,13 @@ def trace_state() -> object:
     return core.get_opaque_trace_state()
 
 
+with jax.core.eval_context():
+    _TOP_LEVEL = trace_state()
+
+
 def is_top_level() -> bool:
     """Whether the caller runs under no JAX transform."""
-    current = trace_state()
-    with jax.core.eval_context():
-        return current == trace_state()
+    return trace_state() == _TOP_LEVEL
 
 
 def is_traced(value: object) -> bool:
@@ -67,6 +71,30 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
         return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree)
+
+
+def is_in_loop() -> bool:
+    """Whether the body of a `lax.scan`, `while_loop` or `fori_loop` is being traced."""
+    called = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    loops = [inspect.unwrap(loop).__code__ for loop in (jax.lax.scan, jax.lax.while_loop)]
+    # lax.map is a scan that carries nothing.
+    return sum(map(called.count, loops)) > called.count(inspect.unwrap(jax.lax.map).__code__)
+
+
+def inner_programs(eqn: Any) -> Iterable[Any]:
+    return core.jaxprs_in_params(eqn.params)
+
+
+def numbers_in(traced: Any) -> list[float]:
+    """The distinct scalars, and the sums of the other constants, that a jaxpr is written with."""
+    operands = (var for eqn in equations_in(traced) for var in eqn.invars)
+    values = [*(var.val for var in operands if isinstance(var, core.Literal)), *traced.consts]
+    real = (x for x in values if jax.numpy.isrealobj(x) and not _is_key(x))
+    return list(dict.fromkeys(float(f"{np.sum(np.asarray(x, float)):.7g}") for x in real))
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.numpy.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key))
 
 
 def equations_in(jaxpr: Any) -> Iterator[Any]:

@@ -286,5 +286,29 @@ class DataLoader:
         )
 
 
+def aside(loader: DataLoader) -> contextlib.AbstractContextManager[None]:
+    return loader._aside()
+
+
+def is_resumed(loader: DataLoader) -> bool:
+    return loader._is_resumed
+
+
+def shares_of(loader: DataLoader, batch_index: int) -> tuple[int, ...] | None:
+    return loader._shares(batch_index)
+
+
+def order_of(loader: DataLoader) -> dict[str, Any]:
+    """What decides the batches of a whole pass."""
+    return loader._identity() | {"epoch": loader.epoch if loader.shuffle else None}
+
+
+def own_copy(batch: Any, source: Any) -> Any:
+    """JAX reads NumPy memory in its own time, by when a foreign source may have refilled it."""
+    if isinstance(source, DataLoader | list | tuple):
+        return batch
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+
+
 def _no_rows(leaf: Any) -> Any:
     return leaf[:0] if np.ndim(leaf) else leaf

@@ -13,15 +13,15 @@ import embrax as ex
 from embrax.core.checks import require_positive
 from embrax.demo.digits import load_dataset
 from embrax.demo.model import DigitNet, loss_fn, metric_fn
-from embrax.train.folder import require_writable
-from embrax.train.history import import_extra
+from embrax.train.checkpoint.folder import require_writable
+from embrax.train.loop.history import import_extra
 
-_STRATEGIES: dict[str, Callable[[str], ex.Strategy]] = {
-    "sync": lambda reduce: ex.Synchronous(reduce),
-    "jit": lambda reduce: ex.Synchronous(reduce, engine="jit"),
-    "local": lambda reduce: ex.LocalSGD(sync_every=4),
-    "async": lambda reduce: ex.Asynchronous(staleness=1, reduce=reduce),
-    "sharded": lambda reduce: ex.Sharded(),
+_STRATEGIES: dict[str, Callable[[str, str | None], ex.Strategy]] = {
+    "sync": lambda reduce, engine: ex.Synchronous(reduce, engine=engine or "pmap"),
+    "jit": lambda reduce, engine: ex.Synchronous(reduce, engine=engine or "jit"),
+    "local": lambda reduce, engine: ex.LocalSGD(sync_every=4),
+    "async": lambda reduce, engine: ex.Asynchronous(1, reduce, engine=engine or "jit"),
+    "sharded": lambda reduce, engine: ex.Sharded(engine=engine or "jit"),
 }
 _LONG_NAMES = {"synchronous": "sync", "localsgd": "local", "asynchronous": "async"}
 
@@ -41,6 +41,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--cpu-devices", type=int, metavar="N", help="split the CPU (2 without an accelerator)")
     add("--epochs", type=int, default=10, help="passes over the training data (10)")
     add("--strategy", type=_strategy_name, choices=_STRATEGIES, default="sync")
+    add("--engine", choices=("pmap", "jit"), help="pmap for --strategy sync, and else jit")
     add("--reduce", choices=("mean", "sum"), default="mean", help="how gradients are combined")
     add(
         "--autocast",
@@ -55,6 +56,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.reduce == "sum" and options.strategy in ("local", "sharded"):
         parser.error(f"--reduce sum does not apply to --strategy {options.strategy}")
+    if options.engine and options.strategy == "local":
+        parser.error("--engine does not apply to --strategy local")
     return options
 
 
@@ -78,12 +81,14 @@ def _train(options: argparse.Namespace) -> int:
         require_writable(options.plot.expanduser().parent, "The folder of --plot")
 
     train, test, classes = load_dataset(options.data and options.data.expanduser())
-    strategy = _STRATEGIES[options.strategy](options.reduce)
+    strategy = _STRATEGIES[options.strategy](options.reduce, options.engine)
     lazy = DigitNet(train["x"].shape[1], min(train["x"].shape[2:]), classes)
     model = lazy.init(jax.random.key(0), train["x"][:2])
+    engine = f", engine {strategy.engine}" if hasattr(strategy, "engine") else ""
     print(
         f"Training {ex.num_params(model):,} parameters on {len(train['y']):,} images, on "
-        f"{strategy.num_devices} {jax.default_backend()} devices ({type(strategy).__name__})"
+        f"{strategy.num_devices} {jax.default_backend()} devices ({type(strategy).__name__}"
+        f"{engine})"
     )
     batch_size = min(64, len(train["y"]))
     loader = ex.DataLoader(train, batch_size, shuffle=True, drop_last=True)

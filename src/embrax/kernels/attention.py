@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from embrax.core.opaque import Target, lowered_as, transposed_as
+from embrax.core.replicas import TENSOR_AXIS
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels.pattern import Attended, Operands, Pattern, Plain
 from embrax.kernels.portable.attention import blockwise
@@ -36,7 +37,8 @@ def _on_each_device(function: Callable[..., Any], target: Target, *args: Any) ->
     mesh, sizes = target.mesh, list(args[0].key.shape[:2])
     names: list[list[Any]] = [[], []]
     for name in (name for name in mesh.axis_names if name not in mesh.manual_axes):
-        axis = next((i for i, size in enumerate(sizes) if size % mesh.shape[name] == 0), None)
+        order = (1, 0) if name == TENSOR_AXIS else (0, 1)
+        axis = next((i for i in order if sizes[i] % mesh.shape[name] == 0), None)
         if axis is None or name in mesh.explicit_axes:
             return None
         sizes[axis] //= mesh.shape[name]

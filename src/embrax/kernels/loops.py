@@ -7,17 +7,27 @@ from typing import Any
 import jax
 
 from embrax.core.tracing import ELEMENTWISE, equations_in, primitives_in
-from embrax.kernels.switch import by_platform, uses_reference
+from embrax.kernels.switch import by_platform
 
 _FUSED = ELEMENTWISE | {
     *("iota", "broadcast_in_dim", "reshape", "squeeze", "split", "transpose"),
-    *("bitcast_convert_type", "polynomial"),
+    *("bitcast_convert_type", "polynomial", "sharding_constraint"),
 }
 # The policy of a checkpoint around these would overrule their own choice of what to store.
 _CHOOSING = frozenset({"remat2", "custom_vjp_call"})
 
 
-def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
+def can_be_lean(jaxpr: Any) -> bool:
+    """Whether a checkpoint with `is_costly` may surround it. Checkpoints refuse effects."""
+    return not primitives_in(jaxpr) & _CHOOSING and not jaxpr.effects
+
+
+def is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """What a loop should store for its backward pass.
+
+    Left alone it stores every value that is read, even those that XLA would fuse into their readers
+    in straight code.
+    """
     if primitive.name == "custom_jvp_call":
         return not primitives_in(params["call_jaxpr"]) <= _FUSED | {"jit", "custom_jvp_call"}
     return primitive.name not in _FUSED
@@ -44,27 +54,18 @@ def _is_slow_in_a_loop(eqn: Any, differentiated: bool) -> bool:
     )
 
 
-def fast_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, *, lean: bool = False) -> Any:
-    """`lax.scan`, unrolled on the CPU if the body holds a slow convolution. It is traced once.
-
-    A scan stores every value that its backward pass reads, even those that XLA would not store in
-    straight code because it fuses them into their readers. With `lean`, those are computed again,
-    unless the body itself says what to store.
-    """
-    if uses_reference():
-        return jax.lax.scan(body, init, xs)
+def fast_scan(
+    body: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any,
+    *,
+    differentiated: bool = False,
+    scope: str = "slices",
+) -> Any:
+    """`lax.scan`, unrolled on the CPU if the body holds a slow convolution. It is traced once."""
     step: Any = jax.jit(body, inline=True)
     jaxpr = step.trace(init, jax.tree.map(lambda x: x[0], xs)).jaxpr
-    # Checkpoints refuse effects.
-    if lean and not primitives_in(jaxpr) & _CHOOSING and not jaxpr.effects:
-        step = jax.checkpoint(step, policy=_is_costly, prevent_cse=False)
-    rolled = functools.partial(jax.lax.scan, step)
-    unrolled = functools.partial(rolled, unroll=True)
-    forms = {}
-    if any(_is_slow_in_a_loop(eqn, lean) for eqn in equations_in(jaxpr)):
-        forms["cpu"] = unrolled
-    import os
-
-    if lean and os.environ.get("X_UNROLL"):
-        forms["cuda"] = unrolled
-    return by_platform(rolled, init, xs, **forms)
+    rolled = jax.named_scope(scope)(functools.partial(jax.lax.scan, step))
+    if any(_is_slow_in_a_loop(eqn, differentiated) for eqn in equations_in(jaxpr)):
+        return by_platform(rolled, init, xs, cpu=functools.partial(rolled, unroll=True))
+    return rolled(init, xs)

@@ -61,7 +61,7 @@ class Pattern:
 
     def seen(self, bias: Array | None, length: int, source: int, lead: Any = 0) -> Array | None:
         """The whole mask, or `None` if there is none. The first query stands at key `lead`."""
-        masks = [self.keys, self.mask, None if bias is None else bias != -jnp.inf]
+        masks: list[Any] = [self.keys, self.mask, None if bias is None else bias != -jnp.inf]
         if self.query_segments is not None:
             masks.append(self.query_segments == self.key_segments)
         if self.is_causal:

@@ -5,18 +5,19 @@ platform is the one that the code is compiled for, which is not known while it i
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from embrax.core.arrays import is_half
-from embrax.core.opaque import Target
+from embrax.core.opaque import Target, lowered_as
+from embrax.core.tracing import is_top_level, varying_axes
 from embrax.kernels import trial
 from embrax.kernels.attention import fused
-from embrax.kernels.cpu import convolution, lstm, max_pool
+from embrax.kernels.cpu import convolution, linear, lstm, max_pool
 from embrax.kernels.cuda import cudnn, flash
 from embrax.kernels.pattern import Operands, Pattern, Plain
 from embrax.kernels.portable.attention import BLOCK
@@ -28,7 +29,7 @@ from embrax.kernels.window import Ints, Window
 
 _ATTENTION_KERNELS: dict[str, tuple[Any, ...]] = {"cuda": (cudnn, flash), "tpu": (splash,)}
 _SHORTEST_HALF_ATTENTION = 64
-_ALIGNMENT = 128
+_ALIGNMENT, _CACHED = 128, 1 << 22
 
 
 def attention(plain: Plain, operands: Operands, pattern: Pattern) -> Array:
@@ -49,6 +50,23 @@ def _attention_kernel(plain: Plain, target: Target, operands: Operands, pattern:
         ):
             return kernel
     return None
+
+
+def product(plain: Callable[..., Array], rows: Array, weight: Array) -> Array:
+    """`rows @ weight.T`. Derivatives are those of the plain form."""
+    is_known = all(isinstance(size, int) for size in (*rows.shape, *weight.shape))
+    is_few = (
+        is_known and 1 < len(rows) <= linear.MOST_ROWS and weight.size >= linear.SMALLEST_WEIGHT
+    )
+    is_simple = rows.dtype == weight.dtype == jnp.float32 and not varying_axes(rows, weight)
+    if not (is_few and is_simple) or is_top_level() or uses_reference():
+        return plain(rows, weight)
+
+    def on_cpu(target: Target, *operands: Array) -> Array | None:
+        return linear.weight_first(*operands) if target.platform == "cpu" else None
+
+    like = jax.make_jaxpr(plain)(rows, weight).out_avals[0]
+    return lowered_as(on_cpu, plain, like, rows, weight)  # type: ignore[no-any-return]
 
 
 # Without the jit, an eager call would compile the choice of platform anew every time.
@@ -77,8 +95,7 @@ def sliding_maxima(plain: Callable[..., Any], input: Array, window: Window) -> A
     if window.size > max_pool.MOST_TAPS:
         return plain(input, window)
     tuned = functools.partial(max_pool.sliced_maxima, window=window)
-    extra = {"cuda": tuned} if os.environ.get("X_POOL") else {}
-    return by_platform(functools.partial(plain, window=window), input, cpu=tuned, **extra)
+    return by_platform(functools.partial(plain, window=window), input, cpu=tuned)
 
 
 def sweep(plain: Callable[..., Any], mode: str, reverse: bool, narrow: Any, *operands: Any) -> Any:
@@ -93,13 +110,14 @@ def sweep(plain: Callable[..., Any], mode: str, reverse: bool, narrow: Any, *ope
     return by_platform(nudged, *operands, cpu=on_cpu)
 
 
-def loss_chunks(rows: int) -> ChunkSizes:
-    """A CPU wants logits that stay in its cache; an accelerator wants large matrix products."""
-    return (
-        ChunkSizes(rows or 1, rows or 1)
-        if uses_reference()
-        else ChunkSizes(128, int(os.environ.get("X_CHUNK", 4096)))
-    )
+def loss_chunks(rows: int, features: int, logits: int) -> ChunkSizes:
+    """A CPU wants logits that stay in its cache, unless each chunk's weight gradient is larger.
+
+    An accelerator wants large matrix products.
+    """
+    if uses_reference():
+        return ChunkSizes(rows or 1, rows or 1)
+    return ChunkSizes(max(128, features) if features * logits > _CACHED else 128, 4096)
 
 
 def aligned_classes(classes: int, dtype: Any) -> int:

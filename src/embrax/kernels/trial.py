@@ -85,7 +85,7 @@ def _try(
     @jax.jit
     def errors(operands: Operands, pattern: Pattern) -> Any:
         def expected(*arrays: Any) -> Any:
-            return plain(Operands(*arrays, operands.bias), pattern, 0)[0].output
+            return plain(Operands._make((*arrays, operands.bias)), pattern, 0)[0].output
 
         alive = in_use(operands, pattern)[0]
         output, pull = jax.vjp(expected, *operands[:3])

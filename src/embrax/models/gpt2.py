@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +96,11 @@ class GPT2(ex.Module):
     >>> ex.num_params(GPT2())
     124439808
     """
+
+    tensor_rules: ClassVar[dict[str, int]] = {
+        **dict.fromkeys(("h.*.c_attn", "h.*.c_fc", "wte.weight", "lm_head.weight"), 0),
+        "h.*.c_proj.weight": 1,
+    }
 
     wte: nn.Embedding
     wpe: nn.Embedding

@@ -40,7 +40,7 @@ class _Container(Module):
         return object.__getattribute__(self, name)  # Keeps the error of a property that failed.
 
 
-class _Ordered(_Container):
+class Ordered(_Container):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._named().values())
 
@@ -66,7 +66,7 @@ class _Ordered(_Container):
         return ModuleList(items) if isinstance(self, ModuleList) else Sequential(*items)
 
 
-class Sequential(_Ordered):
+class Sequential(Ordered):
     """Calls its layers in order. Takes layers and plain functions, or one dict of named ones.
 
     >>> Sequential(abs, bin)(-3)
@@ -82,7 +82,7 @@ class Sequential(_Ordered):
         return input
 
 
-class ModuleList(_Ordered):
+class ModuleList(Ordered):
     """A list of modules. A plain list in a field has the same paths."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:

@@ -17,7 +17,17 @@ from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
 from embrax.core.module import Module
-from embrax.core.node import N, Node, leaves, map_members, modules, rebuild, ties, with_layout
+from embrax.core.node import (
+    N,
+    Node,
+    layout_of,
+    leaves,
+    map_members,
+    modules,
+    rebuild,
+    ties,
+    with_layout,
+)
 from embrax.core.paths import join, select
 from embrax.core.query import require_initialized
 from embrax.core.tie import retie
@@ -203,7 +213,7 @@ def _swap(
     links, held = ties(model), {leaf.path: leaf for leaf in leaves(model)}
 
     def visit(path: str, node: Node) -> Node:
-        frozen = set(node._layout.frozen)
+        frozen = set(layout_of(node).frozen)
 
         def fill(name: str, value: Any) -> Any:
             if join(path, name) not in links:

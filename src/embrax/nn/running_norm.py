@@ -13,7 +13,7 @@ from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import buffer, param
 from embrax.core.lazy import lazy
 from embrax.core.module import Module
-from embrax.core.replicas import replica_mean
+from embrax.core.replicas import across_replicas
 from embrax.core.scope import is_frozen, write_buffer
 from embrax.nn import init
 from embrax.nn.functional.moments import Statistics, by_input_statistics, by_running_statistics
@@ -172,7 +172,7 @@ class _InstanceNorm(_RunningNorm):
         return self.momentum or 0.0
 
     def _track(self, running: Statistics, seen: Statistics, rate: Array | float) -> None:
-        super()._track(running, Statistics(*replica_mean(jnp.stack(seen).mean(1))), rate)
+        super()._track(running, Statistics(*across_replicas(jnp.stack(seen).mean(1))), rate)
 
 
 class InstanceNorm1d(_InstanceNorm, init=False):

@@ -1,28 +1,31 @@
 """Identical blocks under one scan."""
 
+import contextlib
 import dataclasses
 import enum
+import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from embrax.core.apply import detach, run
 from embrax.core.arrays import is_array
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.lazy import Placeholder
 from embrax.core.lift import remat
 from embrax.core.module import Module
+from embrax.core.naming import named
 from embrax.core.node import leaves, open_binding
 from embrax.core.paths import join
-from embrax.core.stacking import stack
-from embrax.core.tracing import vary, varying_axes
-from embrax.kernels.loops import fast_scan
-from embrax.nn.container import _Ordered
+from embrax.core.tracing import is_traced, vary, varying_axes
+from embrax.kernels.portable.blocks import scan_blocks
+from embrax.nn.container import Ordered
 
 __all__ = ["Stack"]
 
@@ -33,11 +36,11 @@ class _CarryChanged(Exception):
     """A block's output differs from its input in shape or dtype, which a scan cannot carry."""
 
 
-class Stack(_Ordered):
-    """Calls blocks in order, as `x = block(x, *args, **kwargs)`, compiling one for them all.
+class Stack(Ordered):
+    """Calls blocks in order, as `x = block(x, *args, **kwargs)`, tracing one for them all.
 
     Paths, records and results are those of a list of the blocks. Neighbours that are alike share
-    a scan; one that differs, say by being frozen, runs on its own. With `remat=True` each block
+    a loop; one that differs, say by being frozen, runs on its own. With `remat=True` each block
     is computed again in the backward pass, instead of keeping its activations.
 
     >>> import jax.numpy as jnp
@@ -47,7 +50,7 @@ class Stack(_Ordered):
     (2,)
     """
 
-    _stacks_children: ClassVar[bool] = True
+    _repeats_children: ClassVar[bool] = True
 
     remat: bool
 
@@ -61,39 +64,72 @@ class Stack(_Ordered):
         return Stack(items[0] if isinstance(self.layers, Mapping) else items, remat=self.remat)
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
-        def call(block: Any, x: Any) -> Any:
-            def once(x: Any) -> Any:
-                return block(x, *args, **kwargs)
+        def call(block: Any, x: Any, _: None) -> Any:
+            return block(x, *args, **kwargs), None
 
-            return remat(once)(x) if self.remat else once(x)
+        return self._run(call, input, None, (args, kwargs), is_short=False)[0]
 
-        def call_for_all(block: Any, x: Any) -> Any:
-            before = _flat((args, kwargs))
-            y = call(block, x)
-            after = _flat((args, kwargs))
+    def scan(self, input: Any, per_layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """Calls `x, out = block(x, item, *args, **kwargs)`, and gives `x` and the stacked `out`.
+
+        Each array of `per_layer` has a leading axis of blocks, and `item` holds one block's slices.
+        """
+        shapes = [np.shape(x) for x in jax.tree.leaves(per_layer)]
+        if wrong := [shape for shape in shapes if shape[:1] != (len(self),)]:
+            raise ShapeError(
+                f"Each array of per_layer needs a leading axis of {len(self)}, one for each block, "
+                f"but got shape {wrong[0]}. Join the blocks' arrays with jnp.stack."
+            )
+
+        def call(block: Any, x: Any, item: Any) -> Any:
+            result = block(x, item, *args, **kwargs)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise ConfigError(
+                    f"Under Stack.scan a block returns a pair (x, out), but {type(block).__name__} "
+                    f"gave {type(result).__name__}. Return (x, None) if there is no output."
+                )
+            return tuple(result)
+
+        with named(self):
+            return self._run(call, input, per_layer, (args, kwargs), is_short=True)
+
+    def _run(
+        self, call: Any, x: Any, per_layer: Any, given: Any, is_short: bool
+    ) -> tuple[Any, Any]:
+        def call_for_all(block: Any, *operands: Any) -> Any:
+            before = _flat(given)
+            result = call(block, *operands)
+            after = _flat(given)
             if before[1] != after[1] or not all(map(operator.is_, before[0], after[0])):
                 raise ConfigError(
                     f"{type(block).__name__} changes one of its arguments in place, but a Stack "
                     "runs the Python code of like blocks once for them all. Hold the blocks in an "
                     "nn.ModuleList, and call them in a loop."
                 )
-            return y
+            return result
 
-        others = _flat((args, kwargs))[0]
+        others, outs, done = _flat(given)[0], [], 0
         # Under a raw transform, or with modules as arguments, each block makes its own checks.
         binding = open_binding(self)
         can_scan = all(map(_is_stateless, others)) and (binding is None or binding.cell.is_current)
+        options = {"remat": self.remat, "is_short": is_short}
         for _, group in itertools.groupby(self, _likeness):
             blocks = list(group)
             while blocks:
-                if can_scan and len(blocks) > 1 and all(map(is_array, jax.tree.leaves(input))):
-                    try:
-                        input = _scan(call_for_all, blocks, input, varying_axes(others))
+                count = len(blocks)
+                if can_scan and count > 1 and all(map(is_array, jax.tree.leaves(x))):
+                    items = jax.tree.map(operator.itemgetter(slice(done, done + count)), per_layer)
+                    with contextlib.suppress(_CarryChanged):
+                        x, out = _scan(call_for_all, blocks, x, items, others, options)
+                        outs.append(out)
+                        done += count
                         break
-                    except _CarryChanged:
-                        pass
-                input = call(blocks.pop(0), input)
-        return input
+                once = functools.partial(call, blocks.pop(0))
+                item = jax.tree.map(operator.itemgetter(done), per_layer)
+                x, out = (remat(once) if self.remat else once)(x, item)
+                outs.append(jax.tree.map(lambda part: jnp.asarray(part)[None], out))
+                done += 1
+        return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outs or [None])
 
 
 def _flat(tree: Any) -> tuple[list[Any], Any]:
@@ -122,34 +158,36 @@ def _types(tree: Any) -> Any:
     return structure, [(x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, arrays)]
 
 
-def _scan(call: Callable[[Any, Any], Any], blocks: list[Module], x: Any, axes: Any) -> Any:
-    flat = [jax.tree.flatten(detach(block)) for block in blocks]
-    stacked = [stack(column) for column in zip(*(arrays for arrays, _ in flat), strict=True)]
-    first = open_binding(blocks[0])
+def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, options: Any) -> Any:
+    plain = list(map(detach, blocks))
+    structure, first = jax.tree.structure(plain[0]), open_binding(blocks[0])
+    columns: list[Any] = list(zip(*map(jax.tree.leaves, plain), strict=True))
+    for index, leaf in enumerate(leaves(plain[0])):
+        if not leaf.trainable and any(map(is_traced, columns[index])):
+            columns[index] = jax.lax.stop_gradient(columns[index])
     keys = None
     if first and first.cell.frames[-1].key is not None:
         keys = jax.random.split(first.cell.draw(first.path), len(blocks))
-    axes |= varying_axes(x, stacked, keys)
+    axes = varying_axes(others, x, columns, keys, items)
 
-    def body(x: Any, layer: Any) -> Any:
-        arrays, key, _ = layer
-        block = jax.tree.unflatten(flat[0][1], arrays)
+    def body(x: Any, arrays: Any, layer: Any) -> Any:
+        (key, item, _), block = layer, jax.tree.unflatten(structure, arrays)
         written: dict[str, Any] = {}
         if first:
-            y, written, dependent = run(block, lambda bound: call(bound, x), key, first.path)
+            (y, out), written, dependent = run(block, lambda m: call(m, x, item), key, first.path)
             first.cell.shard_dependent |= dependent
         else:
-            y = call(block, x)
+            y, out = call(block, x, item)
         if _types(y) != _types(x):
             raise _CarryChanged
-        return vary(y, axes), written
+        return vary(y, axes), (out, written)
 
-    layers = stacked, keys, jax.numpy.arange(len(blocks))
-    x, written = fast_scan(body, vary(x, axes), layers, lean=True)
+    layers = keys, items, np.arange(len(blocks))
+    x, (out, written) = scan_blocks(body, vary(x, axes), columns, layers, **options)
     if first and written:
         names = [leaf.path for leaf in leaves(blocks[0]) if join(first.path, leaf.path) in written]
         for index, block in enumerate(blocks):
             cell, path, _ = open_binding(block)  # type: ignore[misc]
             for name in names:
                 cell.write(join(path, name), written[join(first.path, name)][index])
-    return x
+    return x, out

@@ -51,22 +51,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def by_rows(mesh: Mesh) -> NamedSharding:
-    """Splits the leading axis."""
-    return NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
-
-
-def split_evenly(mesh: Mesh, shape: tuple[int, ...], first_axis: int = 0) -> NamedSharding:
-    """Splits the longest axis that the devices divide, and replicates where there is none."""
-    axes = [i for i in range(first_axis, len(shape)) if shape[i] and shape[i] % mesh.size == 0]
-    if not axes:
-        return replicated(mesh)
-    before = [None] * max(axes, key=shape.__getitem__)
-    return NamedSharding(mesh, PartitionSpec(*before, mesh.axis_names[0]))
+    """Splits the leading axis over all the devices."""
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
 def described(value: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     """The shape and dtype of an array, on `sharding` or else where it is committed."""
-    if sharding is None and getattr(value, "committed", True):
+    if sharding is None and not is_traced(value) and getattr(value, "committed", True):
         sharding = getattr(value, "sharding", None)
     dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(value.shape, dtype, sharding=sharding)

@@ -104,9 +104,9 @@ def init_processes(
             heartbeat_timeout_seconds=seconds["heartbeat"],
             shutdown_timeout_seconds=seconds["shutdown"],
         )
+    except jax.errors.JaxRuntimeError:  # These come from the network. JAX's own check is below.
+        raise
     except RuntimeError as error:
-        if "must be called before" not in str(error):
-            raise
         raise ConfigError(
             "JAX has started already. Call ex.init_processes() first, before making any array, "
             "key or strategy."

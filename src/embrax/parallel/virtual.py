@@ -62,6 +62,12 @@ def is_virtual(device: Any) -> bool:
     return bool(device.client.runtime_type == "compile_only_runtime")
 
 
+def options_for(device: Any) -> dict[str, Any]:
+    """Without a card to try its own products on, XLA may pick one that it cannot compile."""
+    is_gpu = is_virtual(device) and device.platform != "tpu"
+    return {"xla_gpu_enable_triton_gemm": False} if is_gpu else {}
+
+
 def require_real(mesh: Any) -> None:
     if mesh is not None and is_virtual(mesh.devices.flat[0]):
         raise ConfigError(

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.errors import RecordError
+from embrax.core.errors import NewerFormatError, RecordError
 
 VERSION = 1
 VERSION_KEY = "embrax.version"
@@ -134,7 +134,7 @@ def _check_version(metadata: Mapping[str, str], file: str) -> None:
     if not re.fullmatch(r"[1-9][0-9]{0,17}", version):
         raise damaged(file, f"its format version is {version[:20]!r}, not a whole number")
     if int(version) > VERSION:
-        raise RecordError(
+        raise NewerFormatError(
             f"{file} has format version {version}, which is newer than this embrax reads "
             f"(up to {VERSION}). Upgrade embrax."
         )

@@ -14,10 +14,10 @@ from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError
 from embrax.core.module import Module
 from embrax.core.node import Leaf, rebuild
-from embrax.parallel.strategies import Strategy
 from embrax.parallel.virtual import is_virtual
-from embrax.train.state import TrainState
-from embrax.train.step import make_train_step
+from embrax.train.state.state import TrainState, packed_of
+from embrax.train.stepper import Stepper
+from embrax.train.strategies.protocol import Strategy
 
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -92,12 +92,13 @@ def estimate(
     is donated unless they say otherwise, as in `fit`.
     """
     require_module("ex.estimate", model)
-    step = make_train_step(loss_fn, strategy, **{"donate": True, **step_options})
+    stepper = Stepper(loss_fn, strategy, **{"donate": True, **step_options})
 
     def create(model: Module) -> TrainState:
         return TrainState.create(model, optimizer, jax.random.key(0), master_weights=master_weights)
 
-    program, arguments = step._describe(jax.eval_shape(create, rebuild(model, _described)), batch)
+    state = packed_of(jax.eval_shape(create, rebuild(model, _described)), "ex.estimate")
+    program, arguments = stepper.describe(state, batch)
     state_bytes = sum(
         math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
         for x in jax.tree.leaves(arguments[1:3])

@@ -1,105 +1,34 @@
-"""From a user's loss function to gradients, over one device's micro-batches."""
+"""From a user's loss function to gradients, over one device's slices of the batch."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from embrax.core.apply import Outcome, run
 from embrax.core.arrays import is_floating, is_half, widen
-from embrax.core.errors import ConfigError
 from embrax.core.gradient_sums import with_wide_sums
+from embrax.core.marks import has_marked_losses, marking, suits_shards
 from embrax.core.mean import Mean
-from embrax.core.node import Node
-from embrax.core.precision import autocast, noting_targets, wide_losses
-from embrax.core.replicas import REPLICA_AXIS
-from embrax.core.stacking import remembering_stacks
-from embrax.core.tracing import has_axis
+from embrax.core.precision import autocast, noting_targets
 from embrax.kernels.loops import fast_scan
 from embrax.kernels.rewrite.replay import run_rewritten
-from embrax.train.plan import Plan
+from embrax.train.results import as_mean, call_loss, read_loss
 from embrax.train.rounding import TargetWatch
-
-RESERVED_METRICS = ("loss", "skipped", "loss_scale")
-
-
-class NeedsWholeBatch(Exception):
-    """A layer wrote a buffer from one shard alone, which is not the one-device answer."""
+from embrax.train.slices import Slope, slopes_of, weighed
+from embrax.train.state.structure import Structure
 
 
-def as_mean(value: Any, rows: int, name: str) -> Mean:
-    """A scalar counts once for each row, and an array once for each of its values."""
-    parts = (value.total, value.count) if isinstance(value, Mean) else (value,)
-    if not all(isinstance(x, jax.Array | np.ndarray | np.generic | int | float) for x in parts):
-        raise ConfigError(
-            f"{name} must be a scalar, an array of per-example values or an ex.Mean, "
-            f"but got {type(value).__name__}."
-        )
-    if isinstance(value, Mean):
-        total, count = (widen(jnp.asarray(x)).sum() for x in parts)
-        return type(value)(total, jax.lax.stop_gradient(count))
-    value = widen(jnp.asarray(value))
-    return Mean(value.sum(), float(value.size)) if value.ndim else Mean(value * rows, float(rows))
+class Forward(NamedTuple):
+    """The loss, the metrics, and the buffers after the pass."""
 
-
-def as_means(metrics: Any, rows: int, source: str) -> dict[str, Mean]:
-    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-        raise ConfigError(
-            f"{source} must be a dict of name to value, such as {{'accuracy': hits}}, "
-            f"but got {type(metrics).__name__}."
-        )
-    return {name: as_mean(value, rows, f"The metric {name!r}") for name, value in metrics.items()}
-
-
-def loss_and_metrics(output: Any, rows: int) -> dict[str, Mean]:
-    """What a loss function returned, with the loss under `"loss"`."""
-    loss, metrics = output if isinstance(output, tuple) and len(output) == 2 else (output, {})
-    means = as_means(metrics, rows, "The second result of loss_fn")
-    if taken := [name for name in RESERVED_METRICS if name in means]:
-        raise ConfigError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
-    return {"loss": as_mean(loss, rows, "The loss"), **means}
-
-
-def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Outcome:
-    """Runs `fn(model, batch)` under `apply`.
-
-    Code that names `REPLICA_AXIS` where there is none gets one of size 1, so that it works on one
-    device and on batches that the devices do not divide.
-    """
-
-    def loss(bound: Node) -> Any:
-        with wide_losses():
-            return fn(bound, batch)
-
-    try:
-        return run(model, loss, key)
-    except (NameError, ConfigError) as error:
-        if (
-            has_axis(REPLICA_AXIS)
-            or "axis name" not in str(error)
-            or REPLICA_AXIS not in str(error)
-        ):
-            raise
-
-    def alone() -> Any:
-        return run(model, loss, key)[:2]
-
-    results = jax.vmap(alone, axis_name=REPLICA_AXIS, axis_size=1)()
-    output, written = jax.tree.map(lambda x: x[0], results)
-    return Outcome(output, written, False)
-
-
-class Totals(NamedTuple):
-    """The gradient, the buffers after the pass, and the loss among the metrics."""
-
-    grads: tuple[Array, ...]
-    buffers: tuple[Array, ...]
+    loss: Mean
     metrics: dict[str, Mean]
+    buffers: tuple[Array, ...]
 
 
 class Precision(NamedTuple):
@@ -110,17 +39,21 @@ class Precision(NamedTuple):
     watch: TargetWatch
 
 
+def _rows(batch: Any) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """A loss function, and the arrays that stay the same throughout one step."""
 
     loss_fn: Callable[..., Any]
-    plan: Plan
+    structure: Structure
     precision: Precision
     fixed: tuple[Array, ...]
     key: Array
     loss_scale: Array | None
-    on_cpu: bool = False
+    on_cpu: bool
     """Whether the program is certain to be compiled for the CPU."""
 
     def _cast(self, array: Array, stored: Any = None) -> Array:
@@ -129,59 +62,55 @@ class Objective:
         return array.astype(dtype) if dtype is not None and is_floating(array) else array
 
     def forward(
-        self, weights: dict[str, Array], buffers: Sequence[Array], batch: Any, key: Array
-    ) -> tuple[dict[str, Mean], tuple[Array, ...], bool]:
-        """The metrics, the new buffers, and whether those depend on which shard was seen."""
-        plan = self.plan
-        fixed = [
-            self._cast(x) if e.is_param else x for e, x in zip(plan.fixed, self.fixed, strict=True)
-        ]
-        weights = {e.path: self._cast(weights[e.path], e.dtype) for e in plan.weights}
-        model, cast = plan.model(weights, buffers, fixed), jax.tree.map(self._cast, batch)
+        self, weights: Any, buffers: Any, batch: Any, key: Array, notes: list[bool] | None = None
+    ) -> Forward:
+        """One pass. `notes` learns whether a buffer's new value depends on the shard."""
+        structure = self.structure
+        pairs = zip(structure.fixed, self.fixed, strict=True)
+        fixed = [self._cast(x) if entry.is_param else x for entry, x in pairs]
+        by_path = structure.by_path(list(map(self._cast, weights, structure.stack_dtypes)))
+        model, cast = structure.model(by_path, buffers, fixed), jax.tree.map(self._cast, batch)
         with autocast(self.precision.autocast), noting_targets() as targets:
             outcome = call_loss(model, self.loss_fn, cast, key)
         if self.precision.compute_dtype is not None:
             self.precision.watch.note(batch, targets)
-        metrics = loss_and_metrics(outcome.output, len(jax.tree.leaves(batch)[0]))
-        pairs = zip(plan.buffers, buffers, strict=True)
-        return (
-            metrics,
-            tuple(outcome.written.get(e.path, x) for e, x in pairs),
-            outcome.shard_dependent,
-        )
+        if notes is not None:
+            notes.append(outcome.shard_dependent)
+        metrics = {k: as_mean(x, _rows(batch)) for k, x in read_loss(outcome.output).items()}
+        pairs = zip(structure.buffers, buffers, strict=True)
+        written = tuple(outcome.written.get(entry.path, x) for entry, x in pairs)
+        return Forward(metrics.pop("loss"), metrics, written)
 
-    @property
-    def _has_half_precision(self) -> bool:
-        is_asked = any(dtype is not None for dtype in self.precision[:2])
-        return is_asked or any(map(is_half, (*self.plan.weights, *self.plan.fixed)))
+    def _marked(self, *arguments: Any, **options: Any) -> Forward:
+        with marking():
+            return self.forward(*arguments, **options)
 
-    def _micro(
-        self, weights: Any, buffers: Any, batch: Any, key: Array, axis: str | None
-    ) -> tuple[Totals, Any]:
-        """This device's part of the gradient of one micro-batch's mean, and that mean's count."""
+    def suits_shards(self, weights: Any, buffers: Any, shard: Any) -> bool:
+        """Whether its built-in parts, run by each replica, give the whole batch's answer."""
+        notes: list[bool] = []
+        traced = jax.make_jaxpr(lambda: self._marked(weights, buffers, shard, self.key, notes))()
+        return suits_shards(traced) and not any(notes)
+
+    def _gradient(self, forward: Callable[[Any], Forward], weights: Any, axis: str | None) -> Any:
+        """This device's part of the gradient of one mean, the pass, and that mean's count."""
 
         def scaled_loss(weights: Any) -> tuple[Array, Any]:
-            with remembering_stacks():
-                by_path = self.plan.by_path(list(map(self._cast, weights, self.plan.stack_dtypes)))
-                metrics, updated, shard_dependent = self.forward(by_path, buffers, batch, key)
-            if axis and shard_dependent:
-                raise NeedsWholeBatch
-            total, count = metrics["loss"].total, metrics["loss"].count
-            count = jax.lax.psum(count, axis) if axis else count
-            loss = total / jnp.where(count == 0, 1, count)
-            scaled = loss if self.loss_scale is None else loss * self.loss_scale
-            return scaled, (updated, metrics, count)
+            found = forward(weights)
+            count = jax.lax.psum(found.loss.count, axis) if axis else found.loss.count
+            loss = found.loss.total / jnp.where(count == 0, 1, count)
+            return loss if self.loss_scale is None else loss * self.loss_scale, (found, count)
 
         gradient = jax.grad(scaled_loss, has_aux=True)
-        if self._has_half_precision:
+        is_asked = any(dtype is not None for dtype in self.precision[:2])
+        if is_asked or any(map(is_half, (*self.structure.weights, *self.structure.fixed))):
             gradient = with_wide_sums(gradient)
-        grads, (updated, metrics, count) = (
+        grads, (found, count) = (
             run_rewritten(gradient, weights) if self.on_cpu else gradient(weights)
         )
-        grads = tuple(
-            widen(g) if self.loss_scale is None else widen(g) / self.loss_scale for g in grads
-        )
-        return Totals(grads, updated, jax.tree.map(lambda x: widen(jnp.asarray(x)), metrics)), count
+        scale = self.loss_scale
+        grads = tuple(widen(g) if scale is None else widen(g) / scale for g in grads)
+        means = jax.tree.map(lambda x: widen(jnp.asarray(x)), found[:2])
+        return grads, Forward._make((*means, found.buffers)), count
 
     def gradients(
         self,
@@ -191,41 +120,62 @@ class Objective:
         sizes: Sequence[int],
         axis: str | None = None,
         constrain: Callable[[Any], Any] = lambda batch: batch,
-    ) -> Totals:
-        """Accumulates over consecutive micro-batches of the given sizes.
+    ) -> tuple[tuple[Array, ...], Forward]:
+        """Accumulates over consecutive slices of the given sizes.
 
         Summed over `axis`, the gradients are those of the mean over all of them.
         """
         sizes = [size for size in sizes if size]
+        batch = jax.tree.map(lambda x: x[: sum(sizes)], batch)
         if len(sizes) == 1:
-            only = constrain(jax.tree.map(lambda x: x[: sizes[0]], batch))
-            return self._micro(weights, buffers, only, self.key, axis)[0]
+            rest = buffers, constrain(batch), self.key
+            return self._gradient(lambda x: self.forward(x, *rest), weights, axis)[:2]  # type: ignore[no-any-return]
+        whole = self._slopes(weights, buffers, batch, sizes[0])
 
         def body(carry: Any, item: Any) -> Any:
             summed, buffers = carry
-            # Without the barrier, XLA may keep every unrolled micro-batch's activations at once.
-            summed, (index, micro) = jax.lax.optimization_barrier((summed, item))
-            key = jax.random.fold_in(self.key, index)
-            totals, count = self._micro(weights, buffers, constrain(micro), key, axis)
-            summed = tuple(
-                s + (g * count).astype(s.dtype) for s, g in zip(summed, totals.grads, strict=True)
-            )
-            return (summed, totals.buffers), (totals.metrics, jnp.asarray(count))
+            # Without the barrier, XLA may keep every unrolled slice's activations at once.
+            summed, (index, part) = jax.lax.optimization_barrier((summed, item))
+            rest = buffers, constrain(part), jax.random.fold_in(self.key, index)
+
+            def forward(weights: Any) -> Any:
+                if not whole:
+                    return self.forward(weights, *rest)
+                marked = functools.partial(self._marked, weights, *rest)
+                return weighed(marked, _rows(part), whole, sum(sizes))
+
+            grads, found, count = self._gradient(forward, weights, axis)
+            pairs = zip(summed, grads, strict=True)
+            summed = tuple(total + (g * count).astype(total.dtype) for total, g in pairs)
+            return (summed, found.buffers), (found[:2], jnp.asarray(count))
 
         carry = tuple(jnp.zeros_like(widen(x)) for x in weights), tuple(buffers)
         start, done, results = 0, 0, []
         for size, alike in itertools.groupby(sizes):
             n = len(list(alike))
-            micros = _slices(batch, start, n, size)
-            carry, result = fast_scan(body, carry, (jnp.arange(done, done + n), micros))
+            items = jnp.arange(done, done + n), _slices(batch, start, n, size)
+            carry, result = fast_scan(body, carry, items)
             results.append(result)
             start, done = start + n * size, done + n
-        metrics, count = jax.tree.map(lambda *parts: sum(x.sum() for x in parts), *results)
+        means, count = jax.tree.map(lambda *parts: sum(x.sum() for x in parts), *results)
         count = jnp.where(count == 0, 1, count)
-        return Totals(tuple((s / count).astype(s.dtype) for s in carry[0]), carry[1], metrics)
+        return tuple((x / count).astype(x.dtype) for x in carry[0]), Forward._make(
+            (*means, carry[1])
+        )
+
+    def _slopes(self, weights: Any, buffers: Any, batch: Any, size: int) -> list[Slope]:
+        def traced(rows: Any) -> Any:
+            return jax.make_jaxpr(lambda: self._marked(weights, buffers, rows, self.key))()
+
+        if not has_marked_losses(traced(jax.tree.map(lambda x: x[:size], batch))):
+            return []
+        try:
+            return slopes_of(traced(batch), _rows(batch))
+        except (TypeError, ValueError, AssertionError):  # The loss takes a slice's size alone.
+            return []
 
 
 def _slices(batch: Any, start: int, count: int, size: int) -> Any:
-    """`count` micro-batches of `size` rows from row `start` on, along a new first axis."""
+    """`count` slices of `size` rows from row `start` on, along a new first axis."""
     end = start + count * size
     return jax.tree.map(lambda x: x[start:end].reshape(count, size, *x.shape[1:]), batch)

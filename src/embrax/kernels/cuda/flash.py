@@ -98,11 +98,11 @@ def _bounds(arrays: dict[str, Array], pattern: Pattern, launch: Launch, is_turne
     if "key_ids" in arrays:
         queries = arrays["query_ids"].reshape(len(arrays["query_ids"]), -1, 1, rows)
         keys = arrays["key_ids"].reshape(len(queries), 1, -1, columns)
-        low, high = queries.min(3), queries.max(3)
+        lowest, highest = queries.min(3), queries.max(3)
         is_real, limits = keys % 2 == 0, np.iinfo(np.int32)
-        some = some & (keys.max(3, where=is_real, initial=limits.min) >= low)
-        some = some & (keys.min(3, where=is_real, initial=limits.max) <= high)
-        whole = whole & (keys.min(3) == high) & (keys.max(3) == low) & (low == high)
+        some = some & (keys.max(3, where=is_real, initial=limits.min) >= lowest)
+        some = some & (keys.min(3, where=is_real, initial=limits.max) <= highest)
+        whole = whole & (keys.min(3) == highest) & (keys.max(3) == lowest) & (lowest == highest)
     xp: Any = jnp if "key_ids" in arrays else np
     some, whole = (x.swapaxes(1, 2) if is_turned else x for x in (some, whole))
     count = some.shape[2]
@@ -117,7 +117,7 @@ def _exp2(x: Array) -> Array:
     """One instruction. The library's version spends three more on subnormal results."""
     from jax.experimental.pallas import triton
 
-    return triton.elementwise_inline_asm(  # type: ignore[no-any-return]
+    return triton.elementwise_inline_asm(
         "ex2.approx.ftz.f32 $0, $1;",
         args=[x],
         constraints="=f,f",

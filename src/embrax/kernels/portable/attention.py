@@ -26,7 +26,10 @@ def _loops(pattern: Pattern, length: int, source: int) -> Iterator[tuple[Any, in
     reach = source if pattern.window is None else min(source, pattern.window + BLOCK - 1)
     parts = _CAUSAL_LOOPS if pattern.is_causal and 2 * reach > min(length, source) else 1
     starts = np.array_split(np.arange(count, dtype=np.int32) * BLOCK, parts)
-    for firsts, rows in [*((x, BLOCK) for x in starts), (np.int32([count * BLOCK]), rest)]:
+    for firsts, rows in [
+        *((x, BLOCK) for x in starts),
+        (np.array([count * BLOCK], np.int32), rest),
+    ]:
         if len(firsts) and rows:
             yield firsts, rows, min(reach, int(firsts[-1]) + rows) if pattern.is_causal else source
 

@@ -6,7 +6,6 @@ them does enters each step as a nudge, and the nudges' cotangents come out stack
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -45,10 +44,7 @@ def _scan(
         state, output = advance(product, state, item[0])
         return state, (output, [inputs[index] for index in range(len(matrices))])
 
-    unroll = int(os.environ.get("X_RNN", 1))
-    state, (output, inputs) = jax.lax.scan(
-        body, state, (rows, nudges), reverse=reverse, unroll=unroll
-    )
+    state, (output, inputs) = jax.lax.scan(body, state, (rows, nudges), reverse=reverse)
     return (state, output), inputs
 
 

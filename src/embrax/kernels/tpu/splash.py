@@ -76,6 +76,6 @@ def backward(
 ) -> Any:
     kernel, arrays = _prepare(operands, pattern, interpret)
     known = map(_padded, (result.output, result.peak + jnp.log(result.total), cotangent))
-    pulled = zip(residuals.backward(kernel, arrays, *known), operands, strict=False)
+    pulled = zip(residuals.backward(kernel, arrays, *known), operands[:3], strict=True)
     query, key, value = (x[:, :, : like.shape[2]] for x, like in pulled)
     return (widen(query) * pattern.scale).astype(query.dtype), key, value

@@ -13,11 +13,11 @@ from embrax.nn.conv.layers import (
     Conv1d,
     Conv2d,
     Conv3d,
+    ConvBase,
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
-    _Conv,
-    _ConvTranspose,
+    ConvTransposeBase,
 )
 from embrax.nn.functional.spatial import Size, spatial_axes
 
@@ -44,7 +44,7 @@ class _Lazy(Unsized):
         return plain(size, self.out_channels, bias=self.bias is not None, **settings)
 
 
-class _LazyConv(_Lazy, _Conv):
+class _LazyConv(_Lazy, ConvBase):
     def __init__(
         self,
         out_channels: int,
@@ -64,7 +64,7 @@ class _LazyConv(_Lazy, _Conv):
         super().__init__(0, out_channels, *settings, device, dtype, channels_last=channels_last)
 
 
-class _LazyConvTranspose(_Lazy, _ConvTranspose):
+class _LazyConvTranspose(_Lazy, ConvTransposeBase):
     def __init__(
         self,
         out_channels: int,

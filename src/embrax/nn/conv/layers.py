@@ -77,7 +77,7 @@ class _ConvBase(Module):
         self.bias = lazy((out_channels,), draw, dtype, device=device) if bias else None
 
 
-class _Conv(_ConvBase):
+class ConvBase(_ConvBase):
     transposed: ClassVar[bool] = False
 
     def __init__(
@@ -118,7 +118,7 @@ class _Conv(_ConvBase):
         )
 
 
-class _ConvTranspose(_ConvBase):
+class ConvTransposeBase(_ConvBase):
     transposed: ClassVar[bool] = True
 
     padding: Ints
@@ -165,7 +165,7 @@ class _ConvTranspose(_ConvBase):
         )
 
 
-class Conv1d(_Conv, init=False):
+class Conv1d(ConvBase, init=False):
     """A convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -174,7 +174,7 @@ class Conv1d(_Conv, init=False):
     _dims = 1
 
 
-class Conv2d(_Conv, init=False):
+class Conv2d(ConvBase, init=False):
     """A convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -188,7 +188,7 @@ class Conv2d(_Conv, init=False):
     _dims = 2
 
 
-class Conv3d(_Conv, init=False):
+class Conv3d(ConvBase, init=False):
     """A convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.
@@ -197,7 +197,7 @@ class Conv3d(_Conv, init=False):
     _dims = 3
 
 
-class ConvTranspose1d(_ConvTranspose, init=False):
+class ConvTranspose1d(ConvTransposeBase, init=False):
     """A transposed convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -206,7 +206,7 @@ class ConvTranspose1d(_ConvTranspose, init=False):
     _dims = 1
 
 
-class ConvTranspose2d(_ConvTranspose, init=False):
+class ConvTranspose2d(ConvTransposeBase, init=False):
     """A transposed convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -220,7 +220,7 @@ class ConvTranspose2d(_ConvTranspose, init=False):
     _dims = 2
 
 
-class ConvTranspose3d(_ConvTranspose, init=False):
+class ConvTranspose3d(ConvTransposeBase, init=False):
     """A transposed convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.

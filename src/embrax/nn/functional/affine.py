@@ -8,8 +8,13 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
 from embrax.core.precision import for_products, stretched
+from embrax.kernels import select
 
 __all__ = ["bilinear", "linear"]
+
+
+def _product(rows: Array, weight: Array) -> Array:
+    return jnp.einsum("ni,oi->no", rows, weight)
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -22,7 +27,7 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
         )
     # XLA's CPU kernels are fastest on plain matrices.
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    output = _add_bias(jnp.einsum("ni,oi->no", rows, weight), bias)
+    output = _add_bias(select.product(_product, rows, weight), bias)
     return output.reshape(*input.shape[:-1], weight.shape[0])
 
 

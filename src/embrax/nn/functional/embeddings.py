@@ -11,7 +11,7 @@ from jax import Array
 from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.replicas import REPLICA_AXIS, all_reduce, is_replicated
+from embrax.core.replicas import across_replicas
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.operands import as_floating, require_number
 from embrax.nn.functional.vectors import vector_norm
@@ -98,7 +98,7 @@ def _scaled_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 def _frequencies(indices: Array, size: int) -> Array:
     """How often each of `indices` occurs in the whole batch."""
     counts = jnp.bincount(indices.ravel(), length=size + 1)
-    return (all_reduce(counts, REPLICA_AXIS, "sum") if is_replicated() else counts)[indices]
+    return across_replicas(counts, "sum")[indices]
 
 
 def embedding(

@@ -9,7 +9,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array, widen
 from embrax.core.errors import ShapeError
-from embrax.core.replicas import REPLICA_AXIS, is_replicated, replica_mean
+from embrax.core.replicas import REPLICA_AXIS, across_replicas, is_replicated
 from embrax.nn.functional.operands import as_floating, require_number
 
 
@@ -34,11 +34,11 @@ def moments(x: Array, axes: tuple[int, ...], *, synced: bool = False) -> Moments
     # Sums taken about a rough mean do not cancel. Any shift gives the same function, so it
     # needs no gradient, and the backward pass is left with two sums.
     shift = jax.lax.stop_gradient(x).sum(axes, keepdims=True) / count
-    shift = replica_mean(shift) if synced else shift
+    shift = across_replicas(shift) if synced else shift
     centred = x - shift
     offset, square = (part.sum(axes, keepdims=True) / count for part in (centred, centred**2))
     if synced and is_replicated():
-        offset, square = replica_mean(jnp.stack([offset, square]))
+        offset, square = across_replicas(jnp.stack([offset, square]))
     variance = square - offset**2
     return Moments(shift, offset, jnp.where(variance < 0, 0, variance))
 

@@ -139,7 +139,7 @@ def linear_cross_entropy(
     result = _run((rows, goal), layer, sizes, smoothing, wide, reduction != "none")
     if reduction == "none":
         return result.reshape(batch + outputs[1:]).astype(dtype)
-    return reduce_total(result, reduction, dtype, count_of(goal, weight, wide))
+    return reduce_total(result, len(rows), reduction, dtype, count_of(goal, weight, wide))
 
 
 def _read_rows(
@@ -169,7 +169,7 @@ def _chunk_sizes(
     if options.batch_chunk_size is not None:
         size = options.batch_chunk_size
     elif options.chunking_method == "auto":
-        return select.loss_chunks(rows)
+        return select.loss_chunks(rows, features, logits)
     elif options.chunking_method is None:
         size = rows
     else:

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
+from embrax.core.marks import marked_loss
 from embrax.core.mean import Mean
 from embrax.core.replicas import shared_denominator
 
@@ -47,14 +48,19 @@ def reduce_losses(
     """Reduces `losses`, which are held in at least float32. A mean is over `count`, or all."""
     if reduction == "none":
         return losses.astype(dtype)
-    return reduce_total(losses.sum(), reduction, dtype, losses.size if count is None else count)
+    count = losses.size if count is None else count
+    return reduce_total(losses.sum(), losses.size, reduction, dtype, count)
 
 
-def reduce_total(total: Array, reduction: str, dtype: DTypeLike, count: Array | int) -> Loss:
+def reduce_total(
+    total: Array, terms: int, reduction: str, dtype: DTypeLike, count: Array | int
+) -> Loss:
     """Finishes a summed loss. An array `count` depends on the data, so replicas share it."""
     if reduction == "sum":
-        return total.astype(dtype)
+        return marked_loss(terms, total.astype(dtype), total)
     if reduction == "weighted":
         return Mean(total, jnp.asarray(count, total.dtype))
-    denominator = float(count) if isinstance(count, int) else shared_denominator(count)
-    return (total / denominator).astype(dtype)
+    if isinstance(count, int):
+        return (total / float(count)).astype(dtype)
+    count = shared_denominator(count)
+    return marked_loss(terms, (total / count).astype(dtype), total, count)

@@ -1,0 +1,85 @@
+"""A place in any re-iterable of batches, over epochs."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from embrax.core.errors import ConfigError
+from embrax.data import DataLoader
+from embrax.data.loader import is_resumed, own_copy, shares_of
+
+END = object()
+
+
+def _set_epoch(source: Any, epoch: int) -> None:
+    """PyTorch's loader has no `set_epoch`, and leaves it to its sampler or dataset."""
+    if hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+        return
+    batch_sampler = getattr(source, "batch_sampler", None)
+    parts = [getattr(source, name, None) for name in ("sampler", "dataset")]
+    for part in (*parts, batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+class Feed:
+    """`epoch` counts this run's finished passes, and `batch` those taken of the current one."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.loader = source if isinstance(source, DataLoader) else None
+        self.is_one_shot = isinstance(source, Iterator)
+        try:
+            self.length: int | None = len(source)
+        except (TypeError, NotImplementedError):
+            self.length = None
+        self.epoch = self.batch = 0
+        self._pass: Any = None
+
+    def align(self, step: int) -> None:
+        """Goes to where a run is after `step` steps, when no checkpoint says so."""
+        if self.length:
+            self.epoch, self.batch = divmod(step, self.length)
+        if self.loader is not None and self.length:
+            place = self.loader.state_dict()
+            if step and is_resumed(self.loader):
+                self.batch = place["batch"]
+            epoch = max(place["epoch"], self.epoch)
+            self.loader.load_state_dict(place | {"epoch": epoch, "batch": self.batch})
+
+    def shares(self) -> tuple[int, ...] | None:
+        """Each process's rows in the batch last taken, where the loader knows them."""
+        return None if self.loader is None else shares_of(self.loader, self.batch - 1)
+
+    def take(self) -> Any:
+        """The next batch, or `END` once the pass is over."""
+        if self._pass is None:
+            if self.loader is None:
+                _set_epoch(self.source, self.epoch)
+            self._pass = iter(self.source)
+            if (
+                self.loader is None
+                and sum(1 for _ in itertools.islice(self._pass, self.batch)) < self.batch
+            ):
+                raise ConfigError(
+                    f"The run stopped {self.batch} batches into an epoch, but the loader now has "
+                    "fewer. Resume with the same data."
+                )
+        batch = next(self._pass, END)
+        self.batch += batch is not END
+        return own_copy(batch, self.source)
+
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the pass is known to be over. Only our own loader's length is trusted."""
+        return self.loader is not None and self.batch == self.length
+
+    def next_epoch(self) -> None:
+        self.close()
+        self.epoch, self.batch = self.epoch + 1, 0
+
+    def close(self) -> None:
+        if not self.is_one_shot and hasattr(self._pass, "close"):
+            self._pass.close()
+        self._pass = None

@@ -1,0 +1,1 @@
+"""The train state, its structure, and the packing of its arrays."""

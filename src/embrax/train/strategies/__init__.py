@@ -1,0 +1,1 @@
+"""The ways in which a step uses many devices: the protocol, and a file for each strategy."""

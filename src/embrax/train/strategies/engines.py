@@ -1,0 +1,183 @@
+"""What a strategy's `update` works with: gradients by either engine, and the optimiser."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from embrax.core.mean import Mean
+from embrax.core.replicas import REPLICA_AXIS, as_only_replica, bucketed_psum, is_replicated
+from embrax.core.tracing import vary
+from embrax.parallel.batch import Rows, split_sizes
+from embrax.train.objective import Forward, Objective
+from embrax.train.state.guard import choose, is_usable
+from embrax.train.state.packed import Variables
+
+ENGINES = "pmap", "jit"
+
+
+class Backward(NamedTuple):
+    """One batch's result. `grads` has the structure of the weights."""
+
+    grads: tuple[Array, ...]
+    loss: Mean
+    metrics: dict[str, Mean]
+    buffers: tuple[Array, ...]
+    finite: Array
+    loss_at: Callable[[dict[str, Array]], Array] | None = None
+    """The loss as a function of the parameters, for optimisers that search along a line."""
+
+    @classmethod
+    def of(cls, grads: Sequence[Array], found: Forward) -> "Backward":
+        return cls(tuple(grads), *found, is_usable(found.loss.value, grads))
+
+
+class _NeedsWholeBatch(Exception):
+    """Shard by shard, a built-in layer or loss would not give the one-device answer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One step's batch, and how it is to be cut."""
+
+    objective: Objective
+    batch: Any
+    rows: Rows
+    accumulate: int
+    mesh: Mesh | None = None
+    batch_axes: tuple[str, ...] = ()
+    specs: Sequence[PartitionSpec] = ()
+    """Where the weights live."""
+
+    def gradients(
+        self, variables: Variables, engine: str = "jit", *, per_device: bool = False
+    ) -> Backward:
+        """The gradient that one device gets on the whole batch.
+
+        With `per_device` it has a leading axis of devices, and is still to be summed over that.
+        """
+        if self.mesh is None and is_replicated():
+            return Backward.of(*self._in_users_pmap(variables))
+        result = self._by_shards(variables, per_device) if engine == "pmap" else None
+        if result is None:
+            grads, found = self._whole(self.objective, variables, self.rows.unpadded(self.batch))
+            if per_device and self.mesh is not None:
+                count = self.mesh.size
+                grads = tuple(jnp.broadcast_to(g / count, (count, *g.shape)) for g in grads)
+            result = grads, found
+        return Backward.of(*result)._replace(loss_at=functools.partial(self._loss_at, variables))
+
+    def optimize(
+        self, variables: Variables, found: Backward, *, scale: int = 1, when: Any = True
+    ) -> Variables:
+        """The variables after one update with `scale` times the gradient, if that is finite."""
+        structure, loss_at = self.objective.structure, found.loss_at
+        grads = [g * scale if scale != 1 else g for g in found.grads]
+        extra: dict[str, Any] = {}
+        if isinstance(structure.optimizer, optax.GradientTransformationExtraArgs):
+            extra["value"] = found.loss.value * scale
+            if loss_at is not None:
+                extra["value_fn"] = lambda params: loss_at(params) * scale
+        update = functools.partial(structure.update, grads=grads, **extra)
+        is_due, old = found.finite & when, (variables.weights, variables.moments)
+        if self.objective.on_cpu:  # There a `where` copies each array. On a GPU a branch stalls.
+            weights, moments = jax.lax.cond(is_due, update, lambda *same: same, *old)
+        else:
+            weights, moments = choose(is_due, update(*old), old)
+        return variables._replace(weights=weights, moments=moments)
+
+    def on_each_device(self, fn: Callable[..., Any], args: Any, specs: Any, results: Any) -> Any:
+        """Runs `fn(step, *args)` under `shard_map`, where `step` has that device's rows and key."""
+        mesh, objective = self.mesh, self.objective
+        assert mesh is not None
+
+        def device(shared: Any, shard: Any, args: Any) -> Any:
+            fixed, key, loss_scale = shared
+            if mesh.size > 1:
+                key = jax.random.fold_in(key, jax.lax.axis_index(self.batch_axes))
+            own = dataclasses.replace(objective, fixed=fixed, key=key, loss_scale=loss_scale)
+            return fn(dataclasses.replace(self, objective=own, batch=shard), *args)
+
+        specs = PartitionSpec(), PartitionSpec(self.batch_axes), specs
+        dealt = self.rows.dealt(self.batch, mesh.size, self.accumulate)
+        mapped = jax.shard_map(
+            device, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False
+        )
+        return mapped((objective.fixed, objective.key, objective.loss_scale), dealt, args)
+
+    def _loss_at(self, variables: Variables, params: dict[str, Array]) -> Array:
+        objective, batch = self.objective, self.rows.unpadded(self.batch)
+        weights = objective.structure.pack(params)
+        return objective.forward(weights, variables.buffers, batch, objective.key).loss.value
+
+    def _whole(self, objective: Objective, variables: Variables, batch: Any) -> Any:
+        """The loss sees every row, and XLA places the collectives."""
+        sizes = split_sizes(len(jax.tree.leaves(batch)[0]), self.accumulate)
+        constrain = functools.partial(constrain_rows, self.mesh, self.batch_axes)
+        weights, _, buffers, _ = variables
+        return objective.gradients(weights, buffers, batch, sizes, None, constrain)
+
+    def _shard(self, variables: Variables, sizes: Sequence[int]) -> Any:
+        """This replica's part of the gradient, and the whole batch's loss and metrics."""
+        weights, _, buffers, _ = variables
+        first = jax.tree.map(lambda x: x[: sizes[0]], self.batch)
+        if is_replicated() and not self.objective.suits_shards(weights, buffers, first):
+            raise _NeedsWholeBatch
+        return self.objective.gradients(weights, buffers, self.batch, sizes, REPLICA_AXIS)
+
+    def _by_shards(self, variables: Variables, per_device: bool) -> Any:
+        """The loss sees one shard. Gives `None` where that would not be the one-device answer."""
+        if self.mesh is None or self.mesh.shape.get(REPLICA_AXIS) != self.mesh.size:
+            return None
+        sizes = set(self.rows.micro_sizes(self.mesh.size, self.accumulate))
+        if len(sizes) > 1:
+            return None
+
+        def replica(step: Step, variables: Variables) -> Any:
+            grads, found = step._shard(variables, min(sizes))
+            shared = {} if per_device else dict(enumerate(grads))
+            split = {i: g for i, g in shared.items() if REPLICA_AXIS in self.specs[i]}
+            whole = {i: g for i, g in shared.items() if i not in split}
+            summed, means = bucketed_psum((whole, found[:2]), REPLICA_AXIS)
+            for i, g in split.items():
+                axis = tuple(self.specs[i]).index(REPLICA_AXIS)
+                summed[i] = jax.lax.psum_scatter(
+                    g, REPLICA_AXIS, scatter_dimension=axis, tiled=True
+                )
+            grads = tuple(g[None] if per_device else summed[i] for i, g in enumerate(grads))
+            return grads, Forward._make((*means, found.buffers))
+
+        specs = PartitionSpec(REPLICA_AXIS) if per_device else tuple(self.specs)
+        given = (variables._replace(moments=(), own={}),)
+        try:
+            return self.on_each_device(replica, given, PartitionSpec(), (specs, PartitionSpec()))
+        except _NeedsWholeBatch:
+            return None
+
+    def _in_users_pmap(self, variables: Variables) -> Any:
+        key = jax.random.fold_in(self.objective.key, jax.lax.axis_index(REPLICA_AXIS))
+        own = dataclasses.replace(self, objective=dataclasses.replace(self.objective, key=key))
+        varying = variables._replace(weights=vary(variables.weights, frozenset([REPLICA_AXIS])))
+        try:
+            grads, found = own._shard(varying, split_sizes(self.rows.total, self.accumulate))
+        except _NeedsWholeBatch:
+            batch = jax.tree.map(_gathered, self.batch)
+            return as_only_replica(lambda: self._whole(self.objective, variables, batch))
+        grads, means = bucketed_psum((grads, found[:2]), REPLICA_AXIS)
+        return grads, Forward._make((*means, found.buffers))
+
+
+def _gathered(shard: Array) -> Array:
+    return jax.lax.all_gather(shard, REPLICA_AXIS, tiled=True, to="invarying")  # type: ignore[no-any-return]
+
+
+def constrain_rows(mesh: Mesh | None, axes: tuple[str, ...], batch: Any) -> Any:
+    if mesh is None:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, NamedSharding(mesh, PartitionSpec(axes)))

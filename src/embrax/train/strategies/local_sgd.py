@@ -1,0 +1,97 @@
+"""Replicas that step alone, and meet now and then."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from embrax.core.arrays import widen
+from embrax.core.checks import require_positive
+from embrax.core.replicas import bucketed_psum
+from embrax.parallel.devices import Devices, make_mesh, resolve_devices
+from embrax.train.state.guard import choose, is_usable
+from embrax.train.state.packed import Variables
+from embrax.train.strategies.engines import Backward, Step
+from embrax.train.strategies.protocol import Strategy
+
+# Under another name than REPLICA_AXIS, BatchNorm and the losses do not look across the replicas.
+_AXIS = "local_replica"
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalSGD(Strategy):
+    """Replicas step alone, and average parameters and buffers every `sync_every` steps."""
+
+    sync_every: int
+    devices: Devices = None
+
+    keeps_replicas = True
+
+    def __post_init__(self) -> None:
+        require_positive("sync_every", self.sync_every)
+        super().__post_init__()
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return make_mesh(resolve_devices(self.devices), _AXIS)
+
+    def init(self, weights: tuple[Array, ...]) -> dict[str, Any]:
+        return {"since_sync": jnp.zeros(self.num_devices, jnp.int32)}
+
+    def partition_own(self, shape: tuple[int, ...]) -> PartitionSpec:
+        return PartitionSpec(_AXIS)
+
+    def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
+        own, shared = PartitionSpec(_AXIS), PartitionSpec()
+        variables, (loss, metrics), finite = step.on_each_device(
+            self._replica, (variables,), own, (own, shared, shared)
+        )
+        return variables, Backward((), loss, metrics, variables.buffers, finite)
+
+    def _replica(self, step: Step, variables: Variables) -> Any:
+        """Between syncs only the metrics and one flag cross devices."""
+        variables = jax.tree.map(lambda x: x[0], variables)
+        grads, found = self._own_gradients(step, variables)
+        faults = (~is_usable(found.loss.total, grads)).astype(jnp.float32)
+        means, faults = bucketed_psum((found[:2], faults), _AXIS)
+        finite = (faults == 0) & jnp.isfinite(means[0].value)
+        alone = Backward(grads, found.loss, found.metrics, found.buffers, finite)
+        weights, moments, buffers, own = step.optimize(variables, alone, when=found.loss.count != 0)
+        since_sync = own["since_sync"] + finite
+        is_due = finite & (since_sync >= self.sync_every)
+
+        def averaged(weights: Any, buffers: Any) -> Any:
+            counters = (entry.is_counter for entry in step.objective.structure.buffers)
+            return tuple(map(_mean, weights)), tuple(map(_mean, buffers, counters))
+
+        kept = weights, choose(finite, found.buffers, buffers)
+        weights, buffers = jax.lax.cond(is_due, averaged, lambda *same: same, *kept)
+        own = {"since_sync": jnp.where(is_due, 0, since_sync)}
+        variables = Variables(weights, moments, buffers, own)
+        return jax.tree.map(lambda x: x[None], variables), means, finite
+
+    def _own_gradients(self, step: Step, variables: Variables) -> Any:
+        """Replicas may have different numbers of rows, and one may have none."""
+        sizes = step.rows.micro_sizes(self.num_devices, step.accumulate)
+        kinds, (weights, _, buffers, _) = list(dict.fromkeys(sizes)), variables
+
+        def compute(kind: tuple[int, ...]) -> Any:
+            if any(kind):
+                return step.objective.gradients(weights, buffers, step.batch, kind)
+            grads, found = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: compute(kinds[0])))
+            return grads, found._replace(buffers=buffers)
+
+        if len(kinds) == 1:
+            return compute(kinds[0])
+        which = jnp.array(list(map(kinds.index, sizes)))[jax.lax.axis_index(_AXIS)]
+        return jax.lax.switch(which, [functools.partial(compute, kind) for kind in kinds])
+
+
+def _mean(x: Array, is_counter: bool = False) -> Array:
+    if is_counter or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return jax.lax.pmax(x, _AXIS)  # type: ignore[no-any-return]
+    return jax.lax.pmean(widen(x), _AXIS).astype(x.dtype)  # type: ignore[no-any-return]
