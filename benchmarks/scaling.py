@@ -1,6 +1,6 @@
 """How the step scales: over two devices, with accumulation, and with depth.
 
-python -m benchmarks.scaling [devices] [accumulation] [depth] [stack]
+python -m benchmarks.scaling [devices] [engines] [accumulation] [depth] [stack]
 """
 
 import sys
@@ -41,8 +41,16 @@ def devices():
             running.pop(0).block_until_ready()
         return [loss]
 
-    ours = trainer(workload, batch=batch, strategy=ex.Synchronous(devices=pair))
+    ours = trainer(workload, batch=batch, strategy=ex.Synchronous(devices=pair, engine="pmap"))
     compare(f"MLP on {len(pair)} devices", {"embrax": ours, "pmap, a psum for each leaf": plain})
+
+
+def engines():
+    for name, make in workloads.WORKLOADS.items():
+        strategies = {x: ex.Synchronous(devices=2, engine=x) for x in ("jit", "pmap")}
+        workload = make()
+        options = {"workload": workload, "batch": (workload.x, workload.y)}
+        compare(name, {x: trainer(**options, strategy=each) for x, each in strategies.items()})
 
 
 def accumulation():
@@ -96,6 +104,6 @@ def stack():
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     print(timing.machine(), "\n")
-    for part in (devices, accumulation, depth, stack):
+    for part in (devices, engines, accumulation, depth, stack):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

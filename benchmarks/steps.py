@@ -44,10 +44,7 @@ def entries(workload):
 
 
 def checked_trainers(workload):
-    import embrax as ex
-
-    record = ex.to_record(contestant("embrax").init(workload, 0.0))
-    weights = {path: np.array(value) for path, value in record.items()}
+    weights = contestant("embrax").first_weights(workload)
     trainers, expected = {}, None
 
     def build(library, idiom, dropout):
@@ -105,13 +102,13 @@ def main():
         rows = [
             (name, "step ms", "embrax's speed-up", "of peak", "init s", "first step s", "peak MB")
         ]
-        starts = {entry: [] for entry in times}
-        for entry in [*times] * options.startups:
+        starts = {entry: [] for entry in times if entry != ("torch", "compile")}
+        for entry in [*starts] * options.startups:
             command = "benchmarks.steps", name, "--startup-of", *entry
             starts[entry].append(timing.in_new_process(*command))
         for entry, own in times.items():
             cold = ["-"] * 3
-            if options.startups:
+            if starts.get(entry):
                 medians = np.median(starts[entry], axis=0)
                 cold = [f"{x:.{digits}f}" for x, digits in zip(medians, (3, 2, 0), strict=True)]
             share = 6 * workload.multiply_adds / statistics.median(own) / peak

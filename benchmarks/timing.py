@@ -25,7 +25,7 @@ def machine():
     )
 
 
-def interleaved(contestants, rounds=9, seconds=0.3):
+def interleaved(contestants, rounds=9, seconds=0.3, least=2):
     """Each contestant's seconds per call in each round. A call returns what to wait for."""
 
     def timed(call, count):
@@ -39,13 +39,14 @@ def interleaved(contestants, rounds=9, seconds=0.3):
 
     counts = {}
     for name, call in contestants.items():
-        timed(call, 3)
-        counts[name] = max(2, round(seconds / timed(call, 3)))
+        timed(call, least + 1)
+        counts[name] = max(least, round(seconds / timed(call, least)))
     times = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, call in contestants.items():
             time.sleep(0.1)  # PyTorch's threads spin for a while after a call.
-            timed(call, 1)
+            if counts[name] > 1:
+                timed(call, 1)
             times[name].append(timed(call, counts[name]))
     return times
 

@@ -29,14 +29,15 @@ def _labels(classes, *shape):
     return np.random.default_rng(0).integers(0, classes, shape, np.int32)
 
 
-def mlp(depth=48):
+def mlp(depth=48, width=32, batch=32):
     def loss(net, x, y):
         for index in range(depth - 1):
             x = net.relu(net(f"fc{index}", x))
         return ((net(f"fc{depth - 1}", x) - y) ** 2).mean()
 
-    layers = {f"fc{index}": ("linear", 32, 32) for index in range(depth)}
-    return Workload(layers, loss, _normal(32, 32), _normal(32, 32)[::-1].copy(), depth * 32**3)
+    layers = {f"fc{index}": ("linear", width, width) for index in range(depth)}
+    x = _normal(batch, width)
+    return Workload(layers, loss, x, x[::-1].copy(), depth * batch * width**2)
 
 
 def _image_workload(convolutions, loss):

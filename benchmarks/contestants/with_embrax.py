@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 
 import embrax as ex
 from benchmarks.contestants.jax_common import OPTIMIZER, device_batch
@@ -39,6 +40,10 @@ def init(workload, dropout, weights=None):
             {name: LAYERS[kind](*sizes) for name, (kind, *sizes) in layers.items()}
         )
     return model.init(jax.random.key(0)) if weights is None else ex.load_record(model, weights)
+
+
+def first_weights(workload):
+    return {path: np.array(x) for path, x in ex.to_record(init(workload, 0.0)).items()}
 
 
 def loss_fn(workload):

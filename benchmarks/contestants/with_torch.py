@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY
 
-IDIOMS = ["eager", "channels_last"]
+IDIOMS = ["eager", "channels_last", "compile"]
 LAYERS = {
     "linear": nn.Linear,
     "conv": lambda i, o, k, stride, groups: nn.Conv2d(i, o, k, stride, k // 2, 1, groups, False),
@@ -56,14 +56,15 @@ def trainer(workload, model, idiom):
     layers = nn.ModuleList(model.layers.values()).to(device)
     x, y = (torch.tensor(array, device=device) for array in (workload.x, workload.y))
     x, y = (array if array.is_floating_point() else array.long() for array in (x, y))
-    if idiom == "channels_last":
+    if idiom != "eager" and x.ndim == 4:
         layers.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(layers.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    loss_fn = torch.compile(workload.loss) if idiom == "compile" else workload.loss
 
     def train():
         optimizer.zero_grad()
-        loss = workload.loss(model, x, y)
+        loss = loss_fn(model, x, y)
         loss.backward()
         optimizer.step()
         return loss.detach()
