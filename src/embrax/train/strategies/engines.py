@@ -84,7 +84,7 @@ class Step:
             extra["value"] = found.loss.value * scale
             if loss_at is not None:
                 extra["value_fn"] = lambda params: loss_at(params) * scale
-        update = functools.partial(structure.update, grads=grads, **extra)
+        update: Any = functools.partial(structure.update, grads=grads, **extra)
         is_due, old = found.finite & when, (variables.weights, variables.moments)
         if self.objective.on_cpu:  # There a `where` copies each array. On a GPU a branch stalls.
             weights, moments = jax.lax.cond(is_due, update, lambda *same: same, *old)
