@@ -1,5 +1,7 @@
 import inspect
 import re
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,24 @@ def run(page, with_hub):
 def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(page, with_hub=False)
+
+
+def test_the_requirements_are_what_the_source_imports():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        x
+        for name in ("hub", "plot", "tensorboard", "torch")
+        for x in project["optional-dependencies"][name]
+    ]
+    declared = {re.fullmatch(r"(\w+)>=[\d.]+", x)[1] for x in project["dependencies"] + extras}
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    named = re.findall(
+        r'^ *(?:import (\w+)\b(?! \w{3})|from (\w+)[\w.]* import )|import_extra\("(\w+)',
+        source,
+        re.M,
+    )
+    imported = set(map("".join, named)) - sys.stdlib_module_names - {"embrax"}
+    assert imported == declared - {"jaxlib"}
 
 
 def test_links_lead_to_files_and_headings_that_exist():

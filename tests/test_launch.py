@@ -81,6 +81,7 @@ def test_a_killed_worker_is_restarted_and_the_run_ends_as_an_unbroken_one(tmp_pa
     broken, unbroken = (load_file(tmp_path / f"{x}.safetensors") for x in ("broken", "unbroken"))
     assert_close(broken, unbroken, 0)
     assert output.count("signalled: interrupted at 4") == 2
+    assert len(re.findall("slow: interrupted at [345]", output)) == 2
     assert (tmp_path / "signalled" / "step-000000004.safetensors").exists()
 
 
@@ -124,6 +125,7 @@ def test_no_worker_outlives_the_launcher(tmp_path, number):
         (["--nodes", "2", __file__], "--coordinator"),
         (["--node-rank", "1", __file__], "below --nodes"),
         (["--coordinator", "127.0.0.1", __file__], "host:port"),
+        (["--bind-address", "127.0.0.1", __file__], "host:port"),
         (["missing.py"], "no script at missing.py"),
     ],
 )

@@ -104,12 +104,22 @@ def survive(folder):
             if (RANK, run.step) == (1, 3):
                 os.kill(os.getpid(), signal.SIGTERM)
 
-    def run(name, *callbacks):
+    class Slow(ex.callbacks.Callback):
+        def on_step(self, run):
+            time.sleep(2)
+
+    def run(name, *callbacks, log_every=4):
         state = new_state(batchnorm_net(0.3), optax.adam(0.05))
         options = {"checkpoint_dir": folder / name, "checkpoint_every": 3, "callbacks": callbacks}
         loader = ex.DataLoader(examples(40), 8, shuffle=True)
         result = ex.fit(
-            state, classify, loader, steps=12, strategy=ex.Synchronous(), log_every=4, **options
+            state,
+            classify,
+            loader,
+            steps=12,
+            strategy=ex.Synchronous(),
+            log_every=log_every,
+            **options,
         )
         ex.save(result.state.model, folder / f"{name}.safetensors")
         print(f"{name}: {result.stop_reason} at {result.steps}")
@@ -117,6 +127,7 @@ def survive(folder):
     run("broken", Kill())
     run("unbroken")
     run("signalled", Terminate())
+    run("slow", Terminate(), Slow(), log_every=50)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from embrax.core.fields import buffer, param, skip
 from embrax.core.grad import Gradients, add_grads, grad, value_and_grad
 from embrax.core.lazy import lazy
 from embrax.core.lift import cond, remat, scan, vmap
-from embrax.core.mean import Mean
+from embrax.core.mean import Mean, PerExample, Sum
 from embrax.core.module import Module
 from embrax.core.precision import autocast
 from embrax.core.query import buffers, is_initialized, num_params, params, trainable
@@ -69,11 +69,13 @@ __all__ = [
     "Mean",
     "Module",
     "NonFiniteError",
+    "PerExample",
     "Record",
     "RecordError",
     "ShapeError",
     "Sharded",
     "Strategy",
+    "Sum",
     "Synchronous",
     "TrainState",
     "WorkerPool",

@@ -72,6 +72,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--nodes", type=count, default=1, metavar="N", help="machines in the run")
     add("--node-rank", type=_at_least(0), metavar="R", help="this machine's number, from 0")
     add("--coordinator", metavar="HOST:PORT", help="on machine 0 (default: a free loopback port)")
+    add("--bind-address", metavar="HOST:PORT", help="where it listens, if not at that address")
     add("--max-restarts", type=_at_least(0), default=0, metavar="N", help="tries after a failure")
     add("--grace", type=count, default=60, metavar="S", help="seconds to save after a signal (60)")
     for name, seconds in TIMEOUTS.items():
@@ -89,9 +90,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--node-rank must be below --nodes {options.nodes}")
     if not options.module and not os.path.exists(options.script):
         parser.error(f"there is no script at {options.script}")
-    if options.coordinator is not None:
+    for address in filter(None, (options.coordinator, options.bind_address)):
         try:
-            parse_address(options.coordinator)
+            parse_address(address)
         except ConfigError as error:
             parser.error(str(error))
     return options
@@ -108,6 +109,7 @@ def _environment(
 ) -> dict[str, str]:
     settings = {
         "COORDINATOR": address,
+        "BIND_ADDRESS": options.bind_address,
         "NUM_PROCESSES": options.nodes * options.processes,
         "PROCESS_ID": options.node_rank * options.processes + local,
         "RESTART": restart,

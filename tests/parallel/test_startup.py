@@ -54,3 +54,11 @@ def test_bad_settings_are_refused(initialize, arguments, message):
     with pytest.raises(ex.ConfigError, match=message):
         ex.init_processes(*arguments)
     initialize.assert_not_called()
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_a_lone_process_under_another_launcher_says_so(monkeypatch, variable):
+    monkeypatch.setenv(variable, "4")
+    with pytest.warns(ex.EmbraxWarning, match=f"{variable}=4.*will train alone"):
+        ex.init_processes()
+    ex.init_processes(num_processes=1)

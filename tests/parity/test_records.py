@@ -1,5 +1,7 @@
 """Files and state dicts that cross between PyTorch and embrax."""
 
+import argparse
+import collections
 import json
 import pickle
 from pathlib import Path
@@ -107,7 +109,6 @@ class Touches:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 @pytest.mark.parametrize("write", [torch.save, pickle.dump])
 def test_no_file_runs_code(write, tmp_path):
     with open(tmp_path / "file.pt", "wb") as file:
@@ -117,11 +118,29 @@ def test_no_file_runs_code(write, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
-def test_a_later_pickle_protocol_is_named_as_the_cause(theirs, tmp_path):
-    torch.save(theirs.state_dict(), tmp_path / "file.pt", pickle_protocol=4)
-    with pytest.raises(ex.RecordError, match=r"file\.pt uses pickle protocol 4"):
-        ex.load(build(nn), tmp_path / "file.pt")
+@pytest.mark.parametrize(
+    "options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": 0}]
+)
+def test_a_training_checkpoint_loads_whatever_it_holds_and_runs_no_code(theirs, tmp_path, options):
+    beside = {
+        "args": argparse.Namespace(rate=0.1, out=Path("runs")),
+        "best": np.float64(0.5),
+        "rng": (np.random.get_state(), torch.get_rng_state(), {1, 2}, b"bytes"),
+        "counts": collections.defaultdict(list, a=collections.deque([1])),
+        "module": build(torch.nn),
+        "trap": Touches(tmp_path / "ran"),
+    }
+    torch.save({"model": theirs.state_dict(keep_vars=True), **beside}, tmp_path / "file", **options)
+    assert_holds(ex.load(build(nn), tmp_path / "file"), numbers(theirs))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_average_beside_the_model_is_listed_and_can_be_chosen(theirs, tmp_path):
+    average, path = build(torch.nn), tmp_path / "file"
+    torch.save({"model": theirs.state_dict(), "model_ema": average.state_dict()}, path)
+    assert {"model.0.weight", "model_ema.0.weight"} < set(ex.list_tensors(path))
+    assert_holds(ex.load(build(nn), path), numbers(theirs))
+    assert_holds(ex.load(build(nn), path, prefix="model_ema."), numbers(average))
 
 
 def test_damaged_pytorch_files_are_refused(theirs, tmp_path):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from embrax.core.arrays import as_array, is_array
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, warn
 from embrax.core.fields import Role
 from embrax.core.lazy import Placeholder
 from embrax.core.node import TIED, Layout, Node, leaves, members, modules, roles_of
@@ -66,6 +66,8 @@ def _tensor(value: Any, role: Role, place: str) -> Any:
     if isinstance(value, Placeholder):
         return value.then(np.dtype("float32")) if role.saved_as and value.dtype != "f4" else value
     if not is_array(value) and not isinstance(value, np.number | np.bool_):
+        if isinstance(value, dataclasses.Field):
+            _static(value, place)
         fix = "Leave it unmarked" if isinstance(value, Node) else "Use jnp.asarray or ex.lazy"
         raise ConfigError(
             f"{place} is an ex.{role.kind}() field, which holds arrays, placeholders or None, "
@@ -107,7 +109,37 @@ def _unmarked(value: Any, role: Role, place: str) -> Any:
     return _static(frozenset(value) if isinstance(value, set) else value, place)
 
 
+def watched(value: Any, place: str, depth: int = 0) -> Any:
+    """An unmarked field's value. It warns if a gradient reaches it, since reading stops that."""
+    if depth < 4 and (pairs := entries(value)) is not None:
+        items = [watched(item, join(place, key), depth + 1) for key, item in pairs]
+        is_same = all(new is old for new, (_, old) in zip(items, pairs, strict=True))
+        return value if is_same else refill(value, items)
+    if not is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
+        return value
+
+    @jax.custom_jvp
+    def same(array: Any) -> Any:
+        return array
+
+    @functools.partial(same.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
+            warn(
+                f"{place} is given an array that has a gradient, but an unmarked field stops it. "
+                "Declare the field with ex.param() to let it flow, or with ex.skip() to stop it."
+            )
+        return primals[0], tangents[0]
+
+    return same(value)
+
+
 def _static(value: Any, place: str) -> Static:
+    if isinstance(value, dataclasses.Field):
+        raise ConfigError(
+            f"{place} is assigned a field specifier, but those declare a field in the class body, "
+            "as in `w: jax.Array = ex.param()`. In __init__, assign the array or ex.lazy(...)."
+        )
     if inspect.ismethod(value) and not isinstance(value.__self__, type):
         raise ConfigError(
             f"{place} holds the bound method {value.__qualname__}, which would keep using the "

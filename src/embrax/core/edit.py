@@ -169,8 +169,10 @@ def _matching(model: Node, among: list[Leaf], patterns: Sequence[str], what: str
 def _set_frozen(function: str, model: N, patterns: tuple[str, ...], frozen: bool) -> N:
     require_module(function, model)
     saved = [leaf for leaf in leaves(model) if leaf.kind != "constant"]
-    chosen = _matching(model, saved, patterns, "parameter or buffer")
+    return set_frozen(model, _matching(model, saved, patterns, "parameter or buffer"), frozen)
 
+
+def set_frozen(model: N, chosen: set[str], frozen: bool) -> N:
     def visit(path: str, node: Node) -> Node:
         names = {name for name, _, _ in members(node) if join(path, name) in chosen}
         before = layout_of(node).frozen

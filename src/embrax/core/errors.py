@@ -5,6 +5,8 @@ import inspect
 import traceback
 import warnings
 
+_LIBRARIES = "embrax", "jax", "optax", "contextlib", "functools"
+
 
 class EmbraxError(Exception):
     """The base of every embrax error."""
@@ -50,5 +52,5 @@ def warn(message: str) -> None:
     """Issues an `EmbraxWarning` at the nearest line that is neither embrax's nor JAX's."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
-    level = next((i for i, name in enumerate(packages, 1) if name not in ("embrax", "jax")), 1)
+    level = next((i for i, name in enumerate(packages, 1) if name not in _LIBRARIES), 1)
     warnings.warn(message, EmbraxWarning, stacklevel=level)

@@ -1,4 +1,4 @@
-"""A mean that can still be combined exactly with others."""
+"""Losses and metrics that can still be combined exactly with others."""
 
 import dataclasses
 from typing import Any
@@ -41,7 +41,43 @@ class Mean:
         return float(self.value)
 
 
-def finished_on_host(mean: Mean) -> float:
-    """The value of a mean whose parts are NumPy's, in their own precision."""
+@jax.tree_util.register_pytree_node_class
+class Sum(Mean):
+    """A loss or metric that is added over devices, slices and batches, and keeps its shape.
+
+    >>> Sum(jnp.eye(2)).merge(Sum(jnp.ones((2, 2)))).value.tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
+
+    def __init__(self, values: Any) -> None:
+        super().__init__(values, 0.0)
+
+    @property
+    def value(self) -> Array:
+        return jnp.asarray(self.total)
+
+    def merge(self, other: Mean) -> "Sum":
+        return Sum(self.total + other.total)
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self.total,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Sum":
+        return cls(*children)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PerExample:
+    """A metric that `evaluate` gives back with one row for each example, in order."""
+
+    values: Any
+
+
+def finished_on_host(mean: Mean) -> Any:
+    """The value of a mean or sum whose parts are NumPy's, in their own precision."""
+    if isinstance(mean, Sum):
+        return mean.total if np.ndim(mean.total) else float(mean.total)
     with np.errstate(all="ignore"):
         return float(mean._finish(mean.total / mean.count))

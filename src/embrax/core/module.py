@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -9,7 +10,7 @@ import jax
 from jax import Array
 
 from embrax.core.blame import locating
-from embrax.core.classify import check_tree, classify
+from embrax.core.classify import check_tree, classify, watched
 from embrax.core.errors import ConfigError, EmbraxError, FrozenError
 from embrax.core.fields import buffer, param, role_of, skip
 from embrax.core.infer import size_from_inputs
@@ -29,10 +30,12 @@ from embrax.core.paths import stable_hash
 from embrax.core.processes import exchange
 from embrax.core.random import as_key, fold_in
 from embrax.core.read import read_field
+from embrax.core.static import make_exportable
 from embrax.core.summary import render
-from embrax.core.tie import tie
+from embrax.core.tie import tie, with_borrowed_ties
 from embrax.core.tracing import is_traced
 
+_SETTINGS = bool, int, float, str, int | None, float | None
 _RESERVED = ("init", "train", "eval", "training", "_layout", "_children", "_roles", "_inline")
 
 
@@ -58,6 +61,8 @@ class _ModuleMeta(abc.ABCMeta):
 
         def __call__(cls, /, *args, **kwargs):
             module = super().__call__(*args, **kwargs)
+            if hasattr(cls, "__post_init__") and "_has_post_inited" not in module.__dict__:
+                module.__post_init__()  # Only a generated __init__ calls it.
             _finish(module)
             return module
 
@@ -75,13 +80,35 @@ def _finish(module: "Module") -> None:
             f"{cls.__name__}.__init__ did not set {', '.join(unset)}. "
             "Assign every declared field (None will do), or give it a default."
         )
-    layout, children = classify(cls, {name: getattr(module, name) for name in cls._roles})
+    values = {name: getattr(module, name) for name in cls._roles}
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        value, place = values[field.name], f"{cls.__name__}.{field.name}"
+        is_setting = field.type in _SETTINGS and cls.__module__.startswith("embrax.")
+        has_axes = bool(getattr(value, "shape", None))
+        if is_setting and has_axes and value.size > (field.type is not bool):
+            raise ConfigError(
+                f"{place} is a setting, but got an array of shape {value.shape}. Build the layer "
+                f"and then call it, as in nn.{cls.__name__}(...)(x)."
+            )
+        if cls._roles[field.name].kind == "unmarked":
+            values[field.name] = watched(value, place)
+    layout, children = classify(cls, values)
     pending_ties = module.__dict__.get("_pending_ties", ())
     module.__dict__.clear()
     module.__dict__.update(_layout=layout, _children=children)
+    module.__dict__.update(with_borrowed_ties(module).__dict__)
     check_tree(module)
     for path, source in pending_ties:
         module.__dict__.update(tie(module, path, to=source).__dict__)
+
+
+def _noted(post_init: Any) -> Any:
+    @functools.wraps(post_init)
+    def wrapper(self: Any, *args: Any) -> None:
+        self.__dict__["_has_post_inited"] = True
+        post_init(self, *args)
+
+    return wrapper
 
 
 def _declare(cls: Any) -> None:
@@ -95,6 +122,8 @@ def _declare(cls: Any) -> None:
     cls._writes_init = "__init__" in cls.__dict__ or any(
         base.__dict__.get("_writes_init") for base in cls.__mro__[1:]
     )
+    if hasattr(cls, "__post_init__"):
+        cls.__post_init__ = _noted(cls.__post_init__)
     dataclasses.dataclass(cls, init=not cls._writes_init, eq=False, repr=False)
     fields = dataclasses.fields(cls)
     cls._roles = {field.name: role_of(field) for field in fields}
@@ -118,6 +147,7 @@ def _declare(cls: Any) -> None:
         lambda layout, children: assemble(cls, layout, children),
         halves,
     )
+    make_exportable(cls)
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(param, buffer, skip, dataclasses.field))

@@ -12,7 +12,7 @@ import numpy as np
 from embrax.core.cell import Binding
 from embrax.core.fields import Role
 from embrax.core.paths import join
-from embrax.core.static import Static, entries, refill
+from embrax.core.static import Static, entries, make_exportable, refill
 
 
 @jax.tree_util.register_static
@@ -23,6 +23,7 @@ class _Tied(enum.Enum):
         return "tied"
 
 
+make_exportable(_Tied)
 TIED = _Tied.TIED
 """Stands where a tied parameter would be. The source holds the one leaf."""
 
@@ -37,6 +38,8 @@ class Layout:
     frozen: frozenset[str] = frozenset()
     ties: tuple[tuple[str, str], ...] = ()
     binding: Binding | None = None
+    borrowed: frozenset[str] = frozenset()
+    """The parameters that a tie filled in when the module was taken out of its parent."""
 
     @functools.cached_property
     def _identity(self) -> tuple[object, ...]:
@@ -73,6 +76,8 @@ class Node:
     """The field, if any, that adds no level to paths, as in `nn.Sequential`."""
     _repeats_children: ClassVar[bool] = False
     """Whether the submodules run in one loop, as in `nn.Stack`."""
+    _saved_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings without which the module's arrays mean something else, as an adapter's scale."""
 
     _layout: Layout
     _children: tuple[Any, ...]
@@ -115,6 +120,10 @@ def inline_field(node: Node) -> str | None:
 
 def repeats_children(node: Node) -> bool:
     return node._repeats_children
+
+
+def saved_settings(node: Node) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in node._saved_settings}
 
 
 def local_name(node: Node, field: str) -> str:

@@ -5,12 +5,14 @@ from jax import Array
 from embrax.core.checks import require_module
 from embrax.core.lazy import Placeholder, not_initialized
 from embrax.core.node import Leaf, Node, leaves
+from embrax.core.origins import note_origins
 from embrax.core.read import read_leaf
 
 
 def _leaves(function: str, model: Node) -> list[Leaf]:
     require_module(function, model)
-    return leaves(model)
+    note_origins(found := leaves(model))
+    return found
 
 
 def params(model: Node) -> dict[str, Array]:

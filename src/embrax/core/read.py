@@ -72,6 +72,8 @@ def _fill(node: Node, alias: str, source: Leaf) -> Node:
         return value
 
     node = map_members(node, put)
-    if source.frozen and any(name == alias for name, _, _ in members(node)):
-        return with_layout(node, frozen=layout_of(node).frozen | {alias})
-    return node
+    if all(name != alias for name, _, _ in members(node)):
+        return node
+    layout = layout_of(node)
+    frozen = layout.frozen | {alias} if source.frozen else layout.frozen
+    return with_layout(node, frozen=frozen, borrowed=layout.borrowed | {alias})

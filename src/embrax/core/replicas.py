@@ -45,11 +45,13 @@ def as_only_replica(fn: Callable[[], T]) -> T:
 def gathered(weight: Any) -> Any:
     """A weight of a split state, whole where it is used.
 
-    Left alone, XLA may keep it split and move the activations, which are larger. With a tensor axis
-    every layout of the weight is taken, and XLA finds this one itself.
+    Left alone, the GPU's compiler keeps some weights split and moves the activations, which are
+    larger. With a tensor axis it finds this layout itself. The CPU's would copy a stack for it.
     """
     mesh = jax.typeof(weight).sharding.mesh if is_traced(weight) else None
     if mesh is None or mesh.auto_axes != SPLIT_AXES or mesh.shape[TENSOR_AXIS] > 1:
+        return weight
+    if "NVIDIA" not in getattr(mesh.abstract_device, "device_kind", ""):
         return weight
     return _whole(weight)
 

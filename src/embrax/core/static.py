@@ -1,7 +1,11 @@
 """Immutable forms of the values that modules hold outside their leaves."""
 
+import collections
 import dataclasses
+import enum
 import functools
+import inspect
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -81,7 +85,25 @@ def identity(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and kind.__eq__ is not object.__eq__:
         compared = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
         return kind, identity(compared)
-    return kind, value
+    return kind, value, _settings(value)
+
+
+def _settings(value: Any, depth: int = 0) -> Any:
+    """What an object holds now. It is compared by its address, which a change leaves the same."""
+    if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum):
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, hash(value.tobytes())
+    if depth > 3 or inspect.isroutine(value) or inspect.ismodule(value):
+        return None
+    pairs = entries(value)
+    if pairs is None:
+        kind = value if isinstance(value, type) else type(value)
+        if kind.__module__.partition(".")[0] in ("embrax", "jax", "jaxlib", "numpy", "logging"):
+            return None
+        held = {**vars(kind), **getattr(value, "__dict__", {})}
+        pairs = [(name, item) for name, item in held.items() if not name.startswith("_")]
+    return tuple((str(key), _settings(item, depth + 1)) for key, item in pairs)
 
 
 @jax.tree_util.register_static
@@ -113,3 +135,22 @@ class Static:
 
 def _activation(name: str) -> Static:
     return Static(getattr(jax.nn, name))
+
+
+_exported: collections.Counter[str] = collections.Counter()
+
+
+def make_exportable(cls: type) -> None:
+    """Lets `jax.export` serialise a function that takes this pytree class."""
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    _exported[name] += 1  # A notebook may define one class many times.
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"{name}#{_exported[name]}",
+        serialize_auxdata=pickle.dumps,
+        deserialize_auxdata=pickle.loads,
+    )
+
+
+make_exportable(FrozenDict)
+make_exportable(Static)

@@ -63,6 +63,18 @@ def tie(model: N, path: str, *, to: str) -> N:
     return retie(model, links)
 
 
+def with_borrowed_ties(model: N) -> N:
+    """Ties again the layers that were taken out of a tied model, and are together in this one."""
+    held = [leaf for leaf in leaves(model) if leaf.kind == "param"]
+    borrowed = {x.path: id(x.value) for x in held if x.name in layout_of(x.owner).borrowed}
+    if not borrowed:
+        return model
+    sources = {value: path for path, value in reversed(borrowed.items())}
+    sources |= {id(x.value): x.path for x in reversed(held) if x.path not in borrowed}
+    links = {path: sources[value] for path, value in borrowed.items() if sources[value] != path}
+    return retie(model, links) if links else model
+
+
 def retie(model: N, links: Mapping[str, str]) -> N:
     """A copy with these ties added to those that its parts bring along.
 
@@ -76,7 +88,7 @@ def retie(model: N, links: Mapping[str, str]) -> N:
         if value is TIED
     }
     links = {a: s for a, s in ties(model).items() if a in holes} | dict(links)
-    places = [path for path, _ in modules(model)]
+    places = {path for path, _ in modules(model)}
     kept: dict[str, list[tuple[str, str]]] = {}
     for alias, source in sorted(links.items()):
         if source not in held and source not in holes:
@@ -84,7 +96,9 @@ def retie(model: N, links: Mapping[str, str]) -> N:
                 f"{alias} is tied to {source}, which would be gone. "
                 f"Replace the module that holds {alias} as well."
             )
-        home = max((p for p in places if is_under(alias, p) and is_under(source, p)), key=len)
+        home = alias
+        while home not in places or not is_under(source, home):
+            home = home.rpartition(".")[0]
         cut = len(home) + 1 if home else 0
         kept.setdefault(home, []).append((alias[cut:], source[cut:]))
 

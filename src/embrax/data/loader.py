@@ -1,20 +1,19 @@
 """The data loader."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from embrax.core.errors import ConfigError, RecordError
+from embrax.core.errors import ConfigError, RecordError, warn
 from embrax.data.checks import require_flag, require_whole
 from embrax.data.order import Indices, Shuffled
 from embrax.data.placement import as_placement, place
 from embrax.data.prefetch import prefetched
 from embrax.data.sampler import DistributedSampler, draw
-from embrax.data.sources import Arrays, Collate, as_source
+from embrax.data.sources import Arrays, Collate, Dataset, as_source, held_fingerprint
 
 _STATE_VERSION = 1
 
@@ -155,6 +154,8 @@ class DataLoader:
 
     def __iter__(self) -> Generator[Any]:
         epoch, start, _ = self._current()
+        if isinstance(self._source, Dataset):
+            self._source.set_epoch(epoch)
         read = self._reader(self._order(epoch, start))
         self._record(_Position(epoch, start, start) if start < len(self) else _Position(epoch + 1))
         return self._pass(read, epoch, start, len(self), self._moves)
@@ -181,11 +182,10 @@ class DataLoader:
             if start and not np.array_equal(
                 self._drawn[1], draw(self.sampler, epoch, self._source.size)
             ):
-                warnings.warn(
+                warn(
                     f"{type(self.sampler).__name__} gives a new order each time, so the rest of "
                     "the resumed epoch repeats some samples and misses others. To resume exactly, "
-                    "use shuffle=True, or a sampler whose order depends on set_epoch alone.",
-                    stacklevel=3,
+                    "use shuffle=True, or a sampler whose order depends on set_epoch alone."
                 )
         indices = self._drawn[1]
         return lambda first, last: indices[first:last]
@@ -301,6 +301,13 @@ def shares_of(loader: DataLoader, batch_index: int) -> tuple[int, ...] | None:
 def order_of(loader: DataLoader) -> dict[str, Any]:
     """What decides the batches of a whole pass."""
     return loader._identity() | {"epoch": loader.epoch if loader.shuffle else None}
+
+
+def fingerprint_of(batches: Any) -> str:
+    """A hash of the arrays that a loader, a list or a batch holds. It reads no sample."""
+    if isinstance(batches, DataLoader):
+        return held_fingerprint(batches._source)
+    return held_fingerprint(getattr(batches, "dataset", batches))
 
 
 def own_copy(batch: Any, source: Any) -> Any:

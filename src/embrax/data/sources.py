@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import inspect
+import itertools
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -53,6 +55,24 @@ def _fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
                 part = array[row : row + 1]
                 digest.update(part.flat[:: 1 + part.size // 4096].tobytes())
     return digest.hexdigest()
+
+
+def held_fingerprint(value: Any) -> str:
+    """A hash of the arrays and the lists of names that an object holds, a few levels deep."""
+
+    def held(value: Any, depth: int) -> Iterator[NDArray[Any]]:
+        if is_tensor(value) or isinstance(value, np.ndarray | jax.Array):
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):
+                yield to_numpy(value)
+        elif isinstance(value, list | tuple) and depth < 5:
+            for item in (value[index] for index in _spread(len(value))):
+                yield from [np.array(item)] if isinstance(item, str) else held(item, depth + 1)
+        elif depth < 5 and not isinstance(value, type) and not inspect.ismodule(value):
+            items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            for item in itertools.islice(items.values(), _HASHED_ROWS):
+                yield from held(item, depth + 1)
+
+    return _fingerprint(held(value, 0))
 
 
 def _layout(names: Iterable[str], arrays: Iterable[NDArray[Any]]) -> str:
@@ -127,6 +147,10 @@ class Dataset:
     @property
     def size(self) -> int:
         return len(self._data)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._data, "set_epoch"):
+            self._data.set_epoch(epoch)
 
     def read(self, indices: Indices) -> Any:
         wanted = indices.tolist()

@@ -62,6 +62,20 @@ class Window(NamedTuple):
                 f"{padded} with its padding. Use a larger input or padding, or a smaller kernel."
             )
 
+    def trimmed(self, sizes: Ints) -> "Window":
+        """A pool's window, without what lies past the input wherever it takes one place only."""
+        kernel, padding = list(self.kernel), list(self.padding)
+        for i, (size, count) in enumerate(zip(sizes, self.counts(sizes), strict=True)):
+            before, gap = padding[i][0], self.dilation[i]
+            if count == 1 and self.spans[i] > size + before:
+                kernel[i], padding[i] = (size + before - 1) // gap + 1, (before, 0)
+        stride = (
+            max(1, min(step, size + sum(pad)))
+            for step, size, pad in zip(self.stride, sizes, padding, strict=True)
+        )
+        new = self._replace(kernel=tuple(kernel), padding=tuple(padding), stride=tuple(stride))
+        return new if new.counts(sizes) == self.counts(sizes) else self
+
     def taps(self) -> Iterator[Ints]:
         """The positions within the kernel, in row-major order."""
         return itertools.product(*map(range, self.kernel))

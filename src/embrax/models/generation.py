@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
@@ -77,17 +78,17 @@ def _check_options(count: Any, rng: Array | None, temperature: Any, top_k: Any) 
 
 
 def _check_prompts(model: "GPT2", ids: Any, mask: Any, count: int) -> None:
-    longest, vocabulary = ids.shape[-1], model.wte.num_embeddings
+    longest, vocabulary = ids.shape[-1], model.wte.weight.shape[0]
     if not _is_traced(ids, mask):
         if (wrong := ids[mask & ((ids < 0) | (ids >= vocabulary))]).size:
             raise ex.ShapeError(f"Token ids run from 0 to {vocabulary - 1}, but got {wrong[0]}.")
         if not mask.any(-1).all():
             raise ex.ShapeError("A prompt is all padding. Give it one token or more.")
         longest = mask.sum(-1).max(initial=0)
-    if longest + count > model.wpe.num_embeddings:
+    if longest + count > model.wpe.weight.shape[0]:
         raise ex.ShapeError(
             f"A prompt of {longest} tokens and {count} new ones exceed the model's "
-            f"{model.wpe.num_embeddings} positions. Shorten the prompt, or lower max_new_tokens."
+            f"{model.wpe.weight.shape[0]} positions. Shorten the prompt, or lower max_new_tokens."
         )
 
 
@@ -99,7 +100,7 @@ def generate(
     rng: Array | None,
     temperature: float | None,
     top_k: int | None,
-    eos: int | None,
+    eos: int | Sequence[int] | None,
 ) -> Array:
     """`GPT2.generate`. Concrete prompts are padded in NumPy, which compiles nothing."""
     _check_options(count, rng, temperature, top_k)
@@ -116,7 +117,7 @@ def generate(
         int(count),
         None if temperature == 0 else rng,
         float(temperature or 1),
-        eos,
+        np.array(-1 if eos is None else eos, np.int32).reshape(-1),
         room=max(1, math.ceil(count / _BUCKET)) * _BUCKET,
         top_k=top_k,
     )
@@ -133,7 +134,7 @@ def _decode(
     count: Array,
     rng: Array | None,
     temperature: Array,
-    eos: Array | None,
+    eos: Array,
     *,
     room: int,
     top_k: int | None,
@@ -156,7 +157,7 @@ def _decode(
         return jnp.where(jnp.isnan(logits).any(-1), -1, token).astype(jnp.int32)
 
     def ended(token: Array) -> Array:
-        return token == (-1 if eos is None else eos)
+        return (token[:, None] == eos[None]).any(1)
 
     def unfinished(state: tuple[Array, Array, list[Cache]]) -> Array:
         step, tokens, _ = state
@@ -166,11 +167,11 @@ def _decode(
         step, tokens, caches = state
         previous = tokens[:, step - 1]
         features, caches = model.extend(previous[:, None], mask, caches, length + step - 1)
-        token = jnp.where(ended(previous), previous, choose(features[:, 0], step))
+        token = jnp.where(ended(previous), eos[0], choose(features[:, 0], step))
         return step + 1, tokens.at[:, step].set(token), caches
 
     caches = model.empty_caches(batch, length + room)
     features, caches = model.extend(prompts, mask, caches, jnp.int32(0))
     first = choose(features[jnp.arange(batch), last], 0)
-    tokens = jnp.full((batch, room), -1 if eos is None else eos, jnp.int32).at[:, 0].set(first)
+    tokens = jnp.full((batch, room), eos[0], jnp.int32).at[:, 0].set(first)
     return jax.lax.while_loop(unfinished, advance, (jnp.int32(1), tokens, caches))[1]

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import re
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,7 +16,7 @@ from jax.typing import DTypeLike
 import embrax as ex
 from embrax import nn
 from embrax.models.generation import Cache, check_tokens, generate, positions_of
-from embrax.models.pretrained import Pretrained, prepare
+from embrax.models.pretrained import Pretrained, prepare, unwrapping
 from embrax.nn import functional as F
 
 _STD = 0.02
@@ -108,7 +110,7 @@ class GPT2(ex.Module):
     h: nn.Stack
     ln_f: nn.LayerNorm
     lm_head: nn.Linear
-    eos_token_id: int | None
+    eos_token_id: int | Sequence[int] | None
 
     def __init__(
         self,
@@ -125,7 +127,7 @@ class GPT2(ex.Module):
         layer_norm_epsilon: float = 1e-5,
         gelu_approximation: str = "tanh",
         tie_word_embeddings: bool = True,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
     ) -> None:
         if min(n_embd, n_layer, n_head) < 1 or n_embd % n_head:
             raise ex.ConfigError(
@@ -164,7 +166,7 @@ class GPT2(ex.Module):
     def features(self, input_ids: Array, attention_mask: Array | None = None) -> Array:
         """What the head sees. Shapes: `(..., tokens) -> (..., tokens, n_embd)`."""
         input_ids, mask = check_tokens(input_ids, attention_mask)
-        length, limit = input_ids.shape[-1], self.wpe.num_embeddings
+        length, limit = input_ids.shape[-1], self.wpe.weight.shape[0]
         if length > limit:
             raise ex.ShapeError(f"The model takes {limit} tokens at most, but got {length}.")
         positions = jnp.arange(length) if mask is None else positions_of(mask)
@@ -200,7 +202,7 @@ class GPT2(ex.Module):
             target = jnp.where(mask[..., 1:] & mask[..., :-1], target.astype(jnp.int32), -100)
         # Nothing follows the last token. It is left in where that keeps a round length round.
         length = input_ids.shape[-1]
-        spare = int(length % 8 == 0 and length <= self.wpe.num_embeddings)
+        spare = int(length % 8 == 0 and length <= self.wpe.weight.shape[0])
         end = length - 1 + spare
         if spare:
             widths = [(0, 0)] * (target.ndim - 1) + [(0, 1)]
@@ -228,8 +230,8 @@ class GPT2(ex.Module):
     ) -> Array:
         """The prompts followed by new tokens: the likeliest ones, or samples if `rng` is given.
 
-        A row that reaches `eos_token_id` is filled with it. There is no dropout. Lengths are
-        rounded up to a multiple of 64 inside, so nearby ones share one compiled program.
+        A row that reaches an `eos_token_id` is filled with the first. There is no dropout. Lengths
+        are rounded up to a multiple of 64 inside, so nearby ones share one compiled program.
 
         Shapes: `(..., tokens) -> (..., tokens + max_new_tokens)`.
         """
@@ -274,13 +276,13 @@ class GPT2(ex.Module):
         model = prepare(cls(**_read_config(source)), dtype, device)
         weights = source.weights()
         tensors = ex.list_tensors(weights)
-        prefix = "transformer." if "transformer.wte.weight" in tensors else ""
-        shapes = {key.removeprefix(prefix): tensor.shape for key, tensor in tensors.items()}
+        rename = unwrapping(tensors, "transformer")
+        shapes = {re.sub(next(iter(rename), "^"), "", key): x.shape for key, x in tensors.items()}
         masks = [key for key in shapes if key.endswith((".attn.bias", ".attn.masked_bias"))]
         # transformers stores these weights as (in, out), and ex.save as (out, in).
         as_saved = shapes.get("h.0.attn.c_attn.weight") == model.h[0].attn.c_attn.weight.shape
         transpose = [] if as_saved else ["h.*.c_*.weight"]
-        return ex.load(model, weights, prefix=prefix, ignore=masks, transpose=transpose)
+        return ex.load(model, weights, rename=rename, ignore=masks, transpose=transpose)
 
 
 def _read_config(source: Pretrained) -> dict[str, Any]:
@@ -306,5 +308,17 @@ def _read_config(source: Pretrained) -> dict[str, Any]:
         "layer_norm_epsilon": source.get("layer_norm_epsilon", int | float, 1e-5),
         "gelu_approximation": _GELU_FORMS[source.require("activation_function", *_GELU_FORMS)],
         "tie_word_embeddings": source.require("tie_word_embeddings", True, False),
-        "eos_token_id": source.get("eos_token_id", int, None),
+        "eos_token_id": _stop_tokens(source),
     }
+
+
+def _stop_tokens(source: Pretrained) -> int | list[int] | None:
+    """As transformers reads them: a `generation_config.json` overrules the model's."""
+    own = source.generation_config()
+    tokens = source.config.get("eos_token_id", 50256) if own is None else own.get("eos_token_id")
+    listed = tokens if isinstance(tokens, list) else [tokens]
+    if tokens is not None and not all(type(token) is int for token in listed):
+        raise ex.ConfigError(
+            f"{source.name} gives 'eos_token_id' as {tokens!r}, but it must be int, or a list."
+        )
+    return tokens if listed else None

@@ -1,10 +1,10 @@
 """Finding a pretrained model's `config.json` and weights, in a folder or on the Hub."""
 
-import contextlib
 import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +20,14 @@ _WEIGHTS = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "model.fp16.safetensors",
+    "model.safetensors.index.fp16.json",
+    "pytorch_model.fp16.bin",
 )
+
+
+class GatedError(ex.ConfigError, FileNotFoundError):
+    """The Hub has the model, but not for this user."""
 
 
 class Pretrained:
@@ -43,6 +50,8 @@ class Pretrained:
         if not self.is_local and not is_name:
             raise FileNotFoundError(f"There is no folder {self.name}.")
         self.config_file = self._local_config() if self.is_local else self._download("config.json")
+        if not self.is_local and re.fullmatch("[0-9a-f]{40}", self.config_file.parent.name):
+            self.revision = self.config_file.parent.name  # A branch may move between two files.
         self.config = _read_json(self.config_file)
         self.require("quantization_config", None)
 
@@ -73,21 +82,38 @@ class Pretrained:
 
     def weights(self) -> Path:
         """A path for `ex.load`."""
+        named = self.get("transformers_weights", str, None)
+        if named is not None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", named):
+            raise ex.ConfigError(f"{self.config_file} names weights outside its folder: {named}.")
         if self.is_local:
-            return self.folder
-        for name in _WEIGHTS:
-            with contextlib.suppress(FileNotFoundError):
-                file = self._download(name)
+            return self.folder / (named or "")
+        for name in [named] if named else _WEIGHTS:
+            if file := self._find(name):
                 break
         else:
             raise FileNotFoundError(
-                f"{self.name} has none of {', '.join(_WEIGHTS)}, or the Hub cannot be reached."
+                f"{self.name} has none of {named or ', '.join(_WEIGHTS)}, "
+                "or the Hub cannot be reached."
             )
         shards = _read_json(file).get("weight_map") if file.suffix == ".json" else None
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
             if re.fullmatch(r"\w[\w.-]*", shard):  # ex.load says what is wrong with the others.
                 self._download(shard)
         return file
+
+    def generation_config(self) -> dict[str, Any] | None:
+        file = self._find("generation_config.json")
+        return None if file is None else _read_json(file)
+
+    def _find(self, name: str) -> Path | None:
+        if self.is_local:
+            return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            return self._download(name)
+        except GatedError:
+            raise
+        except FileNotFoundError:
+            return None
 
     def _local_config(self) -> Path:
         named = (file for file in self.folder.iterdir() if file.name.lower() == "config.json")
@@ -104,6 +130,11 @@ class Pretrained:
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
+            if isinstance(error, getattr(errors, "GatedRepoError", ())):
+                raise GatedError(
+                    f"{self.name} is gated. Accept its terms on its page of the Hub, and log in "
+                    "with `hf auth login` or set HF_TOKEN."
+                ) from None
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and the Hub gave no {name} for it: {error}"
             ) from None
@@ -126,6 +157,12 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ex.RecordError(f"{file} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def unwrapping(keys: Iterable[str], *names: str) -> dict[str, str]:
+    """A `rename=` that strips what `torch.compile`, DDP or the given parents put before keys."""
+    regex = rf"^(({'|'.join(('module', *names))})\.|_orig_mod\.)+|(?<=\.)_orig_mod\."
+    return {regex: ""} if any(re.search(regex, key) for key in keys) else {}
 
 
 def prepare(model: M, dtype: DTypeLike | None, device: Any) -> M:

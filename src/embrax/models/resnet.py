@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import embrax as ex
 from embrax import nn
-from embrax.models.pretrained import Pretrained, prepare
+from embrax.models.pretrained import Pretrained, prepare, unwrapping
 from embrax.nn import functional as F
 
 _BLOCKS = {
@@ -160,9 +160,10 @@ class ResNet(ex.Module):
         arguments = _read_timm(source) if is_timm else _read_transformers(source)
         model = prepare(cls(**arguments), dtype, device)
         weights = source.weights()
-        if "conv1.weight" in ex.list_tensors(weights):
-            return ex.load(model, weights)
-        return ex.load(model, weights, rename=_transformers_rules(model))
+        keys = ex.list_tensors(weights)
+        is_ours = any(key.endswith("conv1.weight") for key in keys)
+        rules = {} if is_ours else _transformers_rules(model)
+        return ex.load(model, weights, rename=unwrapping(keys) | rules)
 
 
 def _read_timm(source: Pretrained) -> dict[str, Any]:
@@ -183,7 +184,7 @@ def _read_transformers(source: Pretrained) -> dict[str, Any]:
     source.require("downsample_in_first_stage", False)
     source.require("downsample_in_bottleneck", False)
     kinds = source.require("architectures", ["ResNetForImageClassification"], ["ResNetModel"], None)
-    labels = source.get("num_labels", int, len(source.get("id2label", dict, {})) or 2)
+    labels = source.get("num_labels", int, len(source.get("id2label", dict, {0: "", 1: ""})))
     return {
         "depth": 18 if source.require("layer_type", "bottleneck", "basic") == "basic" else 50,
         "num_classes": 0 if kinds == ["ResNetModel"] else labels,

@@ -31,12 +31,23 @@ class _Container(Module):
         layers = self.layers
         return layers if isinstance(layers, Mapping) else dict(enumerate(layers))
 
+    def _stored(self, key: Any) -> Module | None:
+        """One submodule, without reading all the others, unless a tie is to be filled in."""
+        is_plain = "_layout" in self.__dict__ and self._layout.names == ("layers",)
+        layers = self._children[0] if is_plain and not self._layout.ties else ()
+        is_found = key in layers if isinstance(layers, Mapping) else type(key) is int and layers
+        return layers[key] if is_found and isinstance(layers[key], Module) else None
+
     def __len__(self) -> int:
-        return len(self.layers)
+        is_plain = "_layout" in self.__dict__ and self._layout.names == ("layers",)
+        return len(self._children[0] if is_plain else self.layers)
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and "_layout" in self.__dict__ and name in self._named():
-            return self._named()[name]
+        if not name.startswith("_") and "_layout" in self.__dict__:
+            if (layer := self._stored(name)) is not None:
+                return layer
+            if name in self._named():
+                return self._named()[name]
         return object.__getattribute__(self, name)  # Keeps the error of a property that failed.
 
 
@@ -45,6 +56,8 @@ class Ordered(_Container):
         return iter(self._named().values())
 
     def __getitem__(self, index: int | slice | str) -> Any:
+        if isinstance(index, int | str) and (layer := self._stored(index)) is not None:
+            return layer
         if isinstance(index, str):
             return self._named()[index]
         if not isinstance(index, slice):
@@ -98,7 +111,8 @@ class ModuleDict(_Container):
         self._hold(dict(modules.items() if isinstance(modules, ModuleDict) else modules or {}))
 
     def __getitem__(self, key: str) -> Any:
-        return self.layers[key]
+        layer = self._stored(key)
+        return self.layers[key] if layer is None else layer
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._named())

@@ -44,7 +44,17 @@ def _draw(
     return jax.device_put(values.astype(dtype))  # type: ignore[no-any-return]
 
 
+def _require_numbers(*settings: Any) -> None:
+    if shapes := [x.shape for x in settings if getattr(x, "shape", ())]:
+        raise ConfigError(
+            f"An initialiser takes numbers, and changes no array in place, but got one of shape "
+            f"{shapes[0]}. Give it to ex.lazy, as in ex.lazy(shape, nn.init.xavier_uniform())."
+        )
+
+
 def _initializer(sample: Any, *settings: Any) -> Initializer:
+    if sample is not _filled:
+        _require_numbers(*settings)
     return functools.partial(_draw, sample, settings)  # Unlike a closure, this can be pickled.
 
 
@@ -97,6 +107,7 @@ def _require_matrix(shape: tuple[int, ...]) -> None:
 
 
 def _require_order(a: float, b: float) -> None:
+    _require_numbers(a, b)
     if not a <= b:
         raise ConfigError(f"The lower bound a must not exceed b, but got a={a} and b={b}.")
 
@@ -169,6 +180,7 @@ def xavier_normal(gain: float = 1.0) -> Initializer:
 
 
 def _kaiming(a: float, mode: str, nonlinearity: str, is_uniform: bool) -> Initializer:
+    _require_numbers(a)
     require_choice("mode", mode, ("fan_in", "fan_out"))
     return _initializer(_scaled, calculate_gain(nonlinearity, a), mode, is_uniform)
 

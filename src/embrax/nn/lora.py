@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,11 +11,11 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, available_dtype, is_half, widen
 from embrax.core.checks import require_module, require_positive
-from embrax.core.edit import freeze, replace
+from embrax.core.edit import freeze, replace, set_frozen
 from embrax.core.errors import ConfigError, warn
 from embrax.core.fields import param
 from embrax.core.infer import Unsized
-from embrax.core.lazy import lazy
+from embrax.core.lazy import Placeholder, lazy
 from embrax.core.module import Module
 from embrax.core.node import (
     N,
@@ -54,6 +54,8 @@ class LoRA(Module):
     >>> LoRA(Linear(64, 32), rank=4).lora_A
     lazy float32[4,64]
     """
+
+    _saved_settings: ClassVar[tuple[str, ...]] = ("alpha",)
 
     base_layer: Linear
     lora_A: Array = param()
@@ -145,7 +147,13 @@ def add_lora(
     chosen = set(select(free, patterns, what) if patterns else free)
     if not chosen:
         raise ConfigError(f"There is no {what}.")
-    rest = [x.path for x in leaves(model) if x.kind != "constant" and not isinstance(x.owner, LoRA)]
+    rest = [x for x in leaves(model) if x.kind != "constant" and not isinstance(x.owner, LoRA)]
+    unfilled = [x.path for x in rest if isinstance(x.value, Placeholder)]
+    if 0 < len(unfilled) < len(rest):
+        warn(
+            f"add_lora freezes {unfilled[0]}, which is still lazy, so it would stay random. "
+            "To train it, add that layer after the adapters. To keep it, fill it first."
+        )
 
     def wrap(path: str, node: Any) -> Node:
         if path not in chosen or not isinstance(node, Linear):
@@ -160,7 +168,7 @@ def add_lora(
         for path in chosen
         for name in ("weight", "bias")
     }
-    return _swap(freeze(model, *rest), wrap, moves, ())
+    return _swap(set_frozen(model, {x.path for x in rest}, True), wrap, moves, ())
 
 
 def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:

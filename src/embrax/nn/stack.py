@@ -16,13 +16,15 @@ import numpy as np
 
 from embrax.core.apply import detach, run
 from embrax.core.arrays import is_array
+from embrax.core.captured import Captured
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.lazy import Placeholder
 from embrax.core.lift import remat
 from embrax.core.module import Module
 from embrax.core.naming import named
-from embrax.core.node import leaves, open_binding
+from embrax.core.node import layout_of, leaves, members, modules, open_binding
 from embrax.core.paths import join
+from embrax.core.static import Static
 from embrax.core.tracing import is_traced, vary, varying_axes
 from embrax.kernels.portable.blocks import scan_blocks
 from embrax.nn.container import Ordered
@@ -32,8 +34,8 @@ __all__ = ["Stack"]
 _VALUES = (numbers.Number, str, bytes, slice, range, frozenset, enum.Enum, np.generic, np.dtype)
 
 
-class _CarryChanged(Exception):
-    """A block's output differs from its input in shape or dtype, which a scan cannot carry."""
+class _CannotLoop(Exception):
+    """A block changes the type of its input, or Python state, so one trace cannot serve all."""
 
 
 class Stack(Ordered):
@@ -119,7 +121,7 @@ class Stack(Ordered):
                 count = len(blocks)
                 if can_scan and count > 1 and all(map(is_array, jax.tree.leaves(x))):
                     items = jax.tree.map(operator.itemgetter(slice(done, done + count)), per_layer)
-                    with contextlib.suppress(_CarryChanged):
+                    with contextlib.suppress(_CannotLoop):
                         x, out = _scan(call_for_all, blocks, x, items, others, options)
                         outs.append(out)
                         done += count
@@ -144,6 +146,16 @@ def _is_stateless(value: Any) -> bool:
         return bool(value.__dataclass_params__.frozen)  # type: ignore[attr-defined]
     is_function = callable(value) and not hasattr(value, "__self__")
     return is_function or is_array(value) or isinstance(value, _VALUES)
+
+
+def _functions(block: Module) -> Iterator[Any]:
+    for _, node in modules(block):
+        held = (*layout_of(node).statics.values(), *(value for _, value, _ in members(node)))
+        yield from (item.value for item in held if isinstance(item, Static))
+
+
+def _calls(block: Module) -> Iterator[Any]:
+    return (getattr(type(node), "__call__", None) for _, node in modules(block))  # noqa: B004
 
 
 def _likeness(block: Module) -> object:
@@ -173,13 +185,18 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
     def body(x: Any, arrays: Any, layer: Any) -> Any:
         (key, item, _), block = layer, jax.tree.unflatten(structure, arrays)
         written: dict[str, Any] = {}
+        hooks, code = Captured([*others, *_functions(block)]), Captured(_calls(block))
+        if hooks.has_iterator:
+            raise _CannotLoop
         if first:
             (y, out), written, dependent = run(block, lambda m: call(m, x, item), key, first.path)
             first.cell.shard_dependent |= dependent
         else:
             y, out = call(block, x, item)
-        if _types(y) != _types(x):
-            raise _CarryChanged
+        if _types(y) != _types(x) or hooks.has_changed() or code.has_moved_arrays():
+            hooks.restore()
+            code.restore()
+            raise _CannotLoop
         return vary(y, axes), (out, written)
 
     layers = keys, items, np.arange(len(blocks))

@@ -8,7 +8,6 @@ import numbers
 import queue
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -21,7 +20,7 @@ from jax import Array
 
 from embrax.core.arrays import require_fits, widen
 from embrax.core.checks import require_at_least, require_choice, require_positive
-from embrax.core.errors import ConfigError, WorkerTimeout
+from embrax.core.errors import ConfigError, WorkerTimeout, warn
 from embrax.core.node import Node
 from embrax.core.precision import autocast, autocast_dtype
 from embrax.core.query import require_initialized
@@ -240,9 +239,8 @@ class WorkerPool:
         for worker, thread in enumerate(self._threads):
             thread.join(None if seconds is None else max(began + seconds - time.monotonic(), 0))
             if thread.is_alive():
-                warnings.warn(
-                    f"Worker {worker} is still in grad_fn {timeout} seconds after the pool closed.",
-                    stacklevel=2,
+                warn(
+                    f"Worker {worker} is still in grad_fn {timeout} seconds after the pool closed."
                 )
         for jobs in self._jobs:
             jobs.clear()

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from embrax.core.checks import require_at_least, require_positive
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, warn
 from embrax.core.processes import exchange
 
 DEFAULT_PORT = 29500
@@ -22,7 +22,7 @@ def _setting(name: str, given: Any, default: Any = None) -> Any:
     text = os.environ.get(variable)
     if given is not None or not text:
         return default if given is None else given
-    if name == "coordinator":
+    if name in ("coordinator", "bind_address"):
         return text
     if not text.strip().isdecimal():
         raise ConfigError(f"{variable} must be a whole number, but is {text!r}.")
@@ -81,6 +81,8 @@ def init_processes(
         if require_at_least("process_id", process_id or 0, 0) >= count:
             raise ConfigError(f"process_id must be below {count}, but got {process_id}.")
         if count == 1:
+            if num_processes is None and not jax.distributed.is_initialized():
+                _warn_of_other_launchers()
             return
         coordinator = coordinator or f"127.0.0.1:{DEFAULT_PORT}"
     if jax.distributed.is_initialized():
@@ -99,7 +101,7 @@ def init_processes(
             process_id,
             local_device_ids,
             cluster_detection_method=None if detect_cluster else "deactivate",
-            coordinator_bind_address=bind_address or coordinator,
+            coordinator_bind_address=_setting("bind_address", bind_address, coordinator),
             initialization_timeout=seconds["startup"],
             heartbeat_timeout_seconds=seconds["heartbeat"],
             shutdown_timeout_seconds=seconds["shutdown"],
@@ -115,6 +117,17 @@ def init_processes(
     events = threading.Event(), threading.Event()
     threading.Thread(target=_watch, args=(*events, seconds["shutdown"]), daemon=True).start()
     atexit.register(_leave, *events)
+
+
+def _warn_of_other_launchers() -> None:
+    for variable in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"):
+        if (count := os.environ.get(variable, "")).isdecimal() and int(count) > 1:
+            warn(
+                f"{variable}={count} says that there are other processes, but this one will train "
+                "alone. Pass coordinator, num_processes and process_id, or under Slurm or MPI "
+                "detect_cluster=True. To run alone on purpose, pass num_processes=1."
+            )
+            return
 
 
 def exit_now(status: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import glob
 import os
+import re
 import secrets
 import stat
 import sys
@@ -23,6 +24,11 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         given = repr(path) if isinstance(path, str) else type(path).__name__
         raise ConfigError(f"path must be the name of a file, as a str or Path, but got {given}.")
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # Path has already merged the slashes.
+        raise ConfigError(
+            f"{path} is a URL, but embrax takes local paths only. Mount the bucket, or use a "
+            "local path and copy the files."
+        )
     return Path(os.path.expanduser(path))
 
 
@@ -57,6 +63,21 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             error.filename = str(target)
         raise
     _sync_folder(target.parent)
+
+
+@contextlib.contextmanager
+def owning(folder: Path) -> Iterator[bool]:
+    """Locks a folder until the block or the process ends. Yields false if another holds it."""
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        if sys.platform != "win32":
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork shares the lock.
+            except OSError as error:  # Some file systems have no locks.
+                is_free = not isinstance(error, BlockingIOError)
+        yield is_free
 
 
 def _lock(file: BinaryIO) -> bool:

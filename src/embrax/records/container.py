@@ -25,6 +25,7 @@ from embrax.records.sniff import sniff
 from embrax.records.source import BLOCK_BYTES, HostArray, Source, aligned_empty, row_slices
 
 CLASSES_KEY = "embrax.classes"
+SETTINGS_KEY = "embrax.settings"
 RUN_KEY = "embrax.run"
 """Marks a training checkpoint, whose model's tensors have names that start with `MODEL_PREFIX`."""
 MODEL_PREFIX = "model."
@@ -129,8 +130,10 @@ class TensorFile(Source):
         self._entries, self.metadata, self._data_start = header.decode(stream, size, label)
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.dtypes = {name: entry.dtype for name, entry in self._entries.items()}
+        self.unreadable = {name: x.unreadable for name, x in self._entries.items() if x.unreadable}
         try:
             self.classes = dict(json.loads(self.metadata.get(CLASSES_KEY, "{}")).items())
+            self.settings = dict(json.loads(self.metadata.get(SETTINGS_KEY, "{}")).items())
         except (ValueError, AttributeError, RecursionError):
             raise header.damaged(label, f"its {CLASSES_KEY} is not a JSON object") from None
 

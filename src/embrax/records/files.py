@@ -17,6 +17,7 @@ _USUAL_NAMES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "model.safetensors.index.fp16.json",
 )
 _SUFFIXES = ((".index.json",), (".safetensors",), (".npz", ".pt", ".pth", ".bin", ".ckpt"))
 
@@ -31,6 +32,10 @@ class _Gathered(Source):
         self.is_thread_safe = all(source.is_thread_safe for source, _ in places.values())
         self.shapes = {name: source.shapes[key] for name, (source, key) in places.items()}
         self.dtypes = {name: source.dtypes[key] for name, (source, key) in places.items()}
+        self.settings = {k: x.settings[key] for k, (x, key) in places.items() if key in x.settings}
+        self.unreadable = {
+            name: x.unreadable[key] for name, (x, key) in places.items() if key in x.unreadable
+        }
 
     def blocks(self, name: str) -> Iterator[tuple[slice, HostArray]]:
         source, key = self._places[name]
@@ -39,6 +44,16 @@ class _Gathered(Source):
     def read(self, name: str) -> HostArray:
         source, key = self._places[name]
         return source.read(key)
+
+
+def one_set(source: Source, prefix: str) -> Source:
+    """Of a file's several sets of weights, the one that `prefix` names, or else the usual one."""
+    if not source.sets:
+        return source
+    named = next((name for name in source.sets if prefix.startswith(name)), None)
+    chosen, cut = (named, "") if named else (source.sets[0],) * 2
+    keys = (key for key in source.shapes if key.startswith(chosen))
+    return _Gathered(source.label, {key.removeprefix(cut): (source, key) for key in keys}, {})
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import math
 import pickle
 import re
+import tarfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from embrax.core.errors import RecordError
+from embrax.records import unpickling
 from embrax.records.header import damaged
 from embrax.records.memory import MappingSource, is_numeric, is_torch_tensor
 from embrax.records.source import HostArray, Source, row_slices
@@ -96,24 +98,33 @@ def open_torch(path: Path) -> Source:
             f"{path} is a PyTorch or pickle file, and reading it needs torch. "
             "Run pip install 'embrax[torch]', or use the model's safetensors file."
         ) from None
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 6):
+        raise RecordError(
+            f"Reading {path} needs torch 2.6 or later, since a file can make torch "
+            f"{torch.__version__} run code (CVE-2025-32434). Run pip install -U torch."
+        )
     # Given a name, torch.load would choose its reader by the suffix.
     with _reading(path), open(path, "rb") as stream:
-        try:
-            content = torch.load(stream, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)", str(error))
-            if "Unsupported operand 149" in str(error):  # FRAME, which protocol 4 introduced.
-                raise RecordError(
-                    f"{path} uses pickle protocol 4 or later, which cannot be read without "
-                    "rebuilding Python objects, and embrax runs no code from files. Save the "
-                    "weights with torch.save(model.state_dict(), path) and no pickle_protocol."
-                ) from None
-            raise RecordError(
-                f"{path} is damaged, or holds Python objects{f' ({found[1]})' if found else ''} "
-                "that only running its code could rebuild, which embrax never does. "
-                "Save the weights alone, with torch.save(model.state_dict(), path)."
-            ) from None
-        return MappingSource(_find_weights(content, path), str(path))
+        if stream.read(1) == pickle.PROTO and tarfile.is_tarfile(path):  # torch would unpack it.
+            raise damaged(path, "it is both a pickle and a tar archive")
+        stream.seek(0)
+        if stream.read(1) == pickle.PROTO:
+            stream.seek(0)
+            if not isinstance(unpickling.load(stream, encoding="bytes"), int):
+                raise _no_weights(path)
+        stream.seek(0)
+        content = torch.load(stream, "cpu", pickle_module=unpickling, weights_only=False)
+        sets = _find_weights(content, path)
+        source = MappingSource(sets if len(sets) > 1 else next(iter(sets.values())), str(path))
+        source.sets = tuple(f"{name}." for name in sets) if len(sets) > 1 else ()
+        return source
+
+
+def _no_weights(path: Path) -> RecordError:
+    return RecordError(
+        f"{path} holds no named tensors, or only inside Python objects, which embrax never "
+        "rebuilds. Save the weights with torch.save(model.state_dict(), path)."
+    )
 
 
 def _tensors(content: Any, depth: int = 0) -> dict[str, Any]:
@@ -127,16 +138,23 @@ def _tensors(content: Any, depth: int = 0) -> dict[str, Any]:
     return found
 
 
-def _find_weights(content: Any, path: Path) -> Mapping[str, Any]:
-    """The state dict in a checkpoint. Where there are several, each keeps its key as a prefix."""
-    found = _tensors(content)
+def _find_weights(content: Any, path: Path) -> dict[str, Any]:
+    """The state dict in a checkpoint, and then any beside it that share a key with it.
+
+    Where none has a usual name, each keeps its key as a prefix.
+    """
+    found, name = _tensors(content), ""
+    others: dict[str, Any] = {}
     if not found:
-        raise RecordError(
-            f"{path} holds a {type(content).__name__} with no named tensors. "
-            "Save the weights with torch.save(model.state_dict(), path)."
-        )
-    while True:
-        inner = [key for key in _WEIGHT_KEYS if isinstance(found.get(key), dict)]
-        if len(inner) != 1:
-            return found
-        found = found[inner[0]]
+        raise _no_weights(path)
+    while len(inner := [key for key in _WEIGHT_KEYS if isinstance(found.get(key), dict)]) == 1:
+        others |= {key: x for key, x in found.items() if key != inner[0] and isinstance(x, dict)}
+        name, found = inner[0], found[inner[0]]
+    keys = tuple(map(str, found))
+    alike = {k: x for k, x in others.items() if any(str(key).endswith(keys) for key in _keys(x))}
+    return {name: found} | {str(key): x for key, x in alike.items() if key != name}
+
+
+def _keys(nested: dict[str, Any]) -> Iterator[Any]:
+    for key, value in nested.items():
+        yield from _keys(value) if isinstance(value, dict) else [key]

@@ -45,6 +45,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     checksum: int | None = None
+    unreadable: str | None = None
 
     @property
     def end(self) -> int:
@@ -150,10 +151,7 @@ def _entry(name: str, field: Any, file: str) -> Entry:
     if not (isinstance(code, str) and _counts(shape) and _counts(span) and len(span) == 2):
         raise damaged(file, f"its header gives no valid dtype, shape and offsets for {name!r}")
     if code not in DTYPES:
-        raise RecordError(
-            f"{file} holds {name} with the dtype {code}, which embrax cannot read. "
-            "Use a copy in F32, F16 or BF16."
-        )
+        return Entry(DTYPES["U8"], (max(span[1] - span[0], 0),), span[0], unreadable=code)
     entry = Entry(DTYPES[code], tuple(shape), span[0])
     if len(shape) > 32 or math.prod(filter(None, shape)) >= 2**59 or entry.end != span[1]:
         raise damaged(file, f"{name} has {span[1] - span[0]:,} bytes for {code} {entry.shape}")

@@ -1,18 +1,17 @@
 """Filling a model from a record or a file."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from embrax.core.checks import require_module
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, warn
 from embrax.core.node import N
 from embrax.records.atomic import PathLike, as_path
-from embrax.records.files import open_weights
+from embrax.records.files import one_set, open_weights
 from embrax.records.fill import fill
-from embrax.records.keys import Patterns, Rules
+from embrax.records.keys import Patterns, Rules, as_prefix
 from embrax.records.memory import MappingSource
 from embrax.records.plan import Options, make_plan
 from embrax.records.source import Source
@@ -37,7 +36,8 @@ def load(
     require_module("ex.load", model)
     if isinstance(path, Mapping):
         raise ConfigError("ex.load takes a path. For a mapping of arrays, use ex.load_record.")
-    with open_weights(as_path(path)) as source:
+    with open_weights(as_path(path)) as whole:
+        source = one_set(whole, as_prefix(prefix))
         return _load(model, source, Options(strict, prefix, rename, ignore, transpose, check_types))
 
 
@@ -90,6 +90,6 @@ def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
 def _load(model: N, source: Source, options: Options) -> N:
     plan = make_plan(model, source, options)
     loaded = fill(plan, source)
-    if plan.warning:
-        warnings.warn(plan.warning, stacklevel=3)
+    for warning in plan.warnings:
+        warn(warning)
     return loaded

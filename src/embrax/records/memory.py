@@ -11,6 +11,7 @@ import numpy as np
 from embrax.core.errors import RecordError
 from embrax.core.lazy import Placeholder, not_initialized
 from embrax.core.node import Node
+from embrax.core.origins import settings_of
 from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.core.tracing import is_traced
@@ -34,6 +35,7 @@ class MappingSource(Source):
         self._add(arrays, "")
         self.shapes = {name: tuple(array.shape) for name, array in self.arrays.items()}
         self.dtypes = {name: self._dtype(name) for name in self.arrays}
+        self.settings = {k: found for k, x in self.arrays.items() if (found := settings_of(x))}
 
     def _add(self, arrays: Mapping[str, Any], base: str) -> None:
         for key, value in arrays.items():

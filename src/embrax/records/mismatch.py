@@ -10,6 +10,7 @@ from embrax.records.record import ancestors
 
 Shapes = Mapping[str, tuple[int, ...]]
 _COMPARISONS = 20_000  # Keeps the search for look-alikes quick when nothing matches.
+_MOST_LINES, _LONGEST_LINE = 16, 300
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -37,7 +38,15 @@ class Mismatch:
                 else ""
             )
             rows.append(("unexpected", key + hint))
-        return "\n".join(f"  {kind:<11} {text}" for kind, text in [*rows, *self.faults])
+        by_kind = collections.defaultdict(list)
+        for kind, text in [*rows, *self.faults]:
+            by_kind[kind].append(text[:_LONGEST_LINE])
+        for texts in by_kind.values():
+            if len(texts) > _MOST_LINES:
+                texts[_MOST_LINES:] = [f"and {len(texts) - _MOST_LINES:,} more"]
+        return "\n".join(
+            f"  {kind:<11} {text}" for kind, texts in by_kind.items() for text in texts
+        )
 
     def _by_prefix(self) -> dict[str, tuple[str, str]]:
         guesses: dict[str, tuple[str, str]] = {}

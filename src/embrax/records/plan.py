@@ -7,7 +7,7 @@ import numpy as np
 
 from embrax.core.errors import RecordError
 from embrax.core.infer import size_from_shapes
-from embrax.core.node import Leaf, N
+from embrax.core.node import Leaf, N, saved_settings
 from embrax.core.paths import select
 from embrax.records.keys import (
     Patterns,
@@ -46,7 +46,7 @@ class Plan(NamedTuple, Generic[N]):
 
     model: N
     fills: list[tuple[Leaf, list[Read]]]
-    warning: str | None
+    warnings: list[str]
 
 
 def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
@@ -60,6 +60,11 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
     patterns = as_patterns("ignore", options.ignore)
     ignored = set(select(known, patterns, f"key of the model or of {source.label}"))
     names = {key: name for key, name in names.items() if name not in ignored}
+    for key in names.keys() & source.unreadable.keys():
+        raise RecordError(
+            f"{source.label} holds {key} with the dtype {source.unreadable[key]}, which embrax "
+            "cannot read. Use a copy in F32, F16 or BF16, or name it in ignore=[...]."
+        )
     for name, keys in collisions(names).items():
         faults.append(("clash", f"{' and '.join(keys)} would both be {name}"))
 
@@ -98,8 +103,21 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
     if faults or (partial and options.strict):
         advice = "\nTo leave tensors out, name them in ignore=[...]."
         raise RecordError(f"{source.label} does not fit {owner}:\n{mismatch.lines()}{advice}")
-    warning = f"{source.label} was loaded into {owner} only in part:\n" if partial else None
-    return Plan(model, list(fills.values()), warning and warning + mismatch.lines())
+    warnings = _other_settings(source, names, targets)
+    if partial:
+        warnings.append(f"{source.label} was loaded into {owner} only in part:\n{mismatch.lines()}")
+    return Plan(model, list(fills.values()), warnings)
+
+
+def _other_settings(source: Source, names: dict[str, str], targets: dict[str, Leaf]) -> list[str]:
+    for key, saved in source.settings.items():
+        leaf = targets.get(names.get(key, ""))
+        if leaf is not None and (own := saved_settings(leaf.owner)) and own != saved:
+            return [
+                f"{key} in {source.label} was saved from a layer with {saved}, but the model's has "
+                f"{own}, so the outputs will differ. Build the layer with the saved settings."
+            ]
+    return []
 
 
 def _class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from embrax.core.arrays import as_dtype
 from embrax.core.errors import ConfigError
 from embrax.core.node import Node
 from embrax.records.atomic import PathLike, as_path
-from embrax.records.container import CLASSES_KEY, write_together
+from embrax.records.container import CLASSES_KEY, SETTINGS_KEY, write_together
 from embrax.records.convert import cast_checked
 from embrax.records.keys import (
     Patterns,
@@ -87,6 +87,8 @@ def save(
         classes = {as_prefix(prefix).removesuffix("."): source.classes[""], **classes}
     # transformers reads only files whose "format" it knows, and the layouts are PyTorch's.
     header = {"format": "pt", **(metadata or {}), CLASSES_KEY: json.dumps(classes)}
+    if source.settings:
+        header[SETTINGS_KEY] = json.dumps({keys[name]: x for name, x in source.settings.items()})
     write_together(file, tensors, header, stored, convert)
 
 

@@ -38,6 +38,11 @@ def sniff(path: Path) -> Literal["safetensors", "zip", "pickle", "json"]:
     # A header's length may begin like any of the signatures below, but ends in zero bytes.
     if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"):
         return "safetensors"
+    if head[257:262] == b"ustar":
+        raise RecordError(
+            f"{path} is a tar archive. If PyTorch's oldest format, it cannot be read safely: load "
+            "a copy that you trust in PyTorch, and save it again. Otherwise unpack it first."
+        )
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
     if re.match(rb"\x80[\x02-\x05]", head):

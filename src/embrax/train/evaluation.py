@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import functools
+import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,9 +12,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from embrax.core import precision
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.marks import Mark, marking, run_marked
-from embrax.core.mean import Mean, finished_on_host
+from embrax.core.mean import Mean, PerExample, finished_on_host
 from embrax.core.module import Module
 from embrax.core.node import leaves
 from embrax.core.processes import checksum, exchange
@@ -22,17 +22,18 @@ from embrax.core.query import require_initialized
 from embrax.data import DataLoader
 from embrax.data.loader import aside, order_of, own_copy
 from embrax.parallel.batch import Rows, place_batch
-from embrax.parallel.devices import by_rows, replicated
+from embrax.parallel.devices import replicated
 from embrax.parallel.virtual import require_real
 from embrax.train.results import as_mean, call_loss, read_loss, read_metrics
 from embrax.train.strategies.engines import constrain_rows
 from embrax.train.strategies.placement import warn_of_undone_splits
 from embrax.train.strategies.protocol import Strategy, require_strategy
 
-_IN_FLIGHT = 8
+_IN_FLIGHT, _KEPT = 8, 16
+_compiled: dict[Any, Any] = {}
 
 
-def _weighed(results: Callable[[], dict[str, Any]], rows: int) -> dict[str, Mean]:
+def _weighed(results: Callable[[], dict[str, Any]], rows: int) -> dict[str, Any]:
     """A built-in loss counts by its labels, and whatever has none to count counts for nothing."""
     with marking():
         traced, shapes = jax.make_jaxpr(results, return_shape=True)()
@@ -42,27 +43,67 @@ def _weighed(results: Callable[[], dict[str, Any]], rows: int) -> dict[str, Mean
         counted.extend([mark] if mark.divisor is not None else [])
         return mark.value
 
-    def weigh(value: Any) -> Mean:
+    def weigh(value: Any) -> Any:
+        if isinstance(value, PerExample):
+            if jnp.shape(value.values)[:1] != (rows,):
+                raise ShapeError(
+                    f"ex.PerExample needs a row for each of the batch's {rows} examples, "
+                    f"but got shape {jnp.shape(value.values)}."
+                )
+            return value
         own = next((Mean(x.total, x.divisor) for x in counted if x.value is value), value)
         mean, is_empty = as_mean(own, rows), sum((x.divisor == 0).sum() for x in counted) > 0
         is_void = is_empty & jnp.isnan(mean.total)
-        return jax.tree.map(lambda part: jnp.where(is_void, 0, part), mean)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda part: jnp.where(is_void, 0, part), mean)
 
     values = run_marked(traced, note, enters_remat=False)
     return {k: weigh(x) for k, x in jax.tree.unflatten(jax.tree.structure(shapes), values).items()}
 
 
-@functools.lru_cache(maxsize=16)
-def _program(fn: Callable[..., Any], mesh: Any, axes: tuple[str, ...], is_loss: bool) -> Any:
-    def evaluate_batch(rows: Rows, model: Module, batch: Any, index: Any) -> dict[str, Mean]:
-        batch = constrain_rows(mesh, axes, rows.unpadded(batch))
-        key, read = jax.random.fold_in(jax.random.key(0), index), (read_metrics, read_loss)[is_loss]
-        return _weighed(lambda: read(call_loss(model, fn, batch, key).output), rows.total)
+class Measurer:
+    """Runs a function on batches. It is traced anew, since what it closes over may have changed.
 
-    if mesh is None:
-        return jax.jit(evaluate_batch, static_argnums=0)
-    layout = {"in_shardings": (None, by_rows(mesh), None), "out_shardings": replicated(mesh)}
-    return jax.jit(evaluate_batch, static_argnums=0, **layout)  # type: ignore[call-overload]
+    Only a program that comes out the same to the letter is not compiled again.
+    """
+
+    def __init__(self, fn: Callable[..., Any], strategy: Strategy | None, is_loss: bool) -> None:
+        require_strategy(strategy)
+        self.strategy, self.is_loss, self._fn = strategy, is_loss, fn
+        self._programs: dict[Any, Any] = {}
+
+    def __call__(self, rows: Rows, *arguments: Any) -> dict[str, Any]:
+        arrays, structure = jax.tree.flatten(arguments)
+        places = tuple(getattr(x, "sharding", None) for x in arrays)
+        key = rows, structure, places, tuple(map(jax.typeof, arrays))
+        if key not in self._programs:
+            self._programs[key] = self._compile(rows, arguments, places)
+        program, constants, results = self._programs[key]
+        return jax.tree.unflatten(results, program(constants, arrays))  # type: ignore[no-any-return]
+
+    def _compile(self, rows: Rows, arguments: Any, places: Any) -> Any:
+        strategy, read = self.strategy, read_loss if self.is_loss else read_metrics
+        mesh, axes = (strategy.mesh, strategy.batch_axes) if strategy else (None, ())
+
+        def results(model: Module, batch: Any, index: Any) -> Any:
+            batch = constrain_rows(mesh, axes, rows.unpadded(batch))
+            key = jax.random.fold_in(jax.random.key(0), index)
+            return _weighed(lambda: read(call_loss(model, self._fn, batch, key).output), rows.total)
+
+        traced, shapes = jax.make_jaxpr(results, return_shape=True)(*arguments)
+
+        def evaluate_batch(constants: Any, arrays: Any) -> Any:
+            return jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays)
+
+        constants = list(traced.consts)
+        program = jax.jit(evaluate_batch, out_shardings=mesh and replicated(mesh))
+        if not traced.effects:  # A callback's Python code is no part of the text.
+            text = program.lower(constants, jax.tree.leaves(arguments)).as_text()
+            key = hashlib.blake2b(text.encode()).digest(), mesh, places
+            program = program if "callback" in text else _compiled.pop(key, program)
+            _compiled[key] = program
+            for oldest in list(_compiled)[:-_KEPT]:
+                del _compiled[oldest]
+        return program, constants, jax.tree.structure(shapes)
 
 
 def _placed(model: Module, strategy: Strategy) -> Module:
@@ -73,16 +114,10 @@ def _placed(model: Module, strategy: Strategy) -> Module:
 
 
 def measure(
-    model: Module,
-    fn: Callable[..., Any],
-    batches: Iterable[Any],
-    strategy: Strategy | None,
-    autocast: DTypeLike | None,
-    is_loss: bool = False,
-) -> dict[str, float]:
-    """`evaluate`, where `fn` may be a loss function."""
+    model: Module, program: Measurer, batches: Iterable[Any], autocast: DTypeLike | None
+) -> dict[str, Any]:
     require_initialized("ex.evaluate", model)
-    require_strategy(strategy)
+    strategy, is_loss = program.strategy, program.is_loss
     mesh = None if strategy is None else strategy.mesh
     require_real(mesh)
     require_batches("batches", batches, strategy)
@@ -96,16 +131,18 @@ def measure(
             loader_settings_and_seed=isinstance(batches, DataLoader) and order_of(batches),
         )
     model = model.eval() if strategy is None else _placed(model.eval(), strategy)
-    axes = strategy.batch_axes if strategy else ()
-    program = _program(fn if _is_hashable(fn) else functools.partial(fn), mesh, axes, is_loss)
     totals: dict[str, Mean] = {}
-    pending: collections.deque[dict[str, Mean]] = collections.deque()
+    per_example: dict[str, list[Any]] = collections.defaultdict(list)
+    pending: collections.deque[dict[str, Any]] = collections.deque()
 
     def collect(keep: int) -> None:
         while len(pending) > keep:
-            # float32 would lose whole examples once a total passes 2**24.
-            means = jax.tree.map(lambda x: np.asarray(x, np.float64), pending.popleft())
-            totals.update({k: totals[k].merge(x) if k in totals else x for k, x in means.items()})
+            for name, found in pending.popleft().items():
+                if isinstance(found, PerExample):
+                    per_example[name].append(np.asarray(found.values))
+                else:  # float32 would lose whole examples once a total passes 2**24.
+                    mean = jax.tree.map(lambda x: np.asarray(x, np.float64), found)
+                    totals[name] = totals[name].merge(mean) if name in totals else mean
 
     seen = 0
     with aside(batches) if isinstance(batches, DataLoader) else contextlib.nullcontext():
@@ -122,11 +159,8 @@ def measure(
             "There are no batches to evaluate. Pass a loader or a list that holds some, "
             "not an iterator that is used up."
         )
-    return {name: finished_on_host(mean) for name, mean in totals.items()}
-
-
-def _is_hashable(value: object) -> bool:
-    return type(value).__hash__ is not None
+    found = {name: np.concatenate(parts) for name, parts in per_example.items()}
+    return {name: finished_on_host(mean) for name, mean in totals.items()} | found
 
 
 def require_batches(name: str, batches: Any, strategy: Strategy | None) -> None:
@@ -151,13 +185,14 @@ def evaluate(
     strategy: Strategy | None = None,
     *,
     autocast: DTypeLike | None = None,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The metrics of `model.eval()` over all batches, each sample counted once.
 
-    `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s.
+    `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s,
+    which are averaged, and of `Sum`s and `PerExample`s, which keep their shapes.
     A `DataLoader` is read from its first batch, and left where it was. `autocast` is as for
     `make_train_step`.
     """
     if not callable(metric_fn):
         raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
-    return measure(model, metric_fn, batches, strategy, autocast)
+    return measure(model, Measurer(metric_fn, strategy, False), batches, autocast)

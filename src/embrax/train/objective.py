@@ -13,7 +13,7 @@ from jax import Array
 from embrax.core.arrays import is_floating, is_half, widen
 from embrax.core.gradient_sums import with_wide_sums
 from embrax.core.marks import has_marked_losses, marking, suits_shards
-from embrax.core.mean import Mean
+from embrax.core.mean import Mean, Sum
 from embrax.core.precision import autocast, noting_targets
 from embrax.kernels.loops import fast_scan
 from embrax.kernels.rewrite.replay import run_rewritten
@@ -145,8 +145,8 @@ class Objective:
                 return weighed(marked, _rows(part), whole, sum(sizes))
 
             grads, found, count = self._gradient(forward, weights, axis)
-            pairs = zip(summed, grads, strict=True)
-            summed = tuple(total + (g * count).astype(total.dtype) for total, g in pairs)
+            pairs, weight = zip(summed, grads, strict=True), count + isinstance(found.loss, Sum)
+            summed = tuple(total + (g * weight).astype(total.dtype) for total, g in pairs)
             return (summed, found.buffers), (found[:2], jnp.asarray(count))
 
         carry = tuple(jnp.zeros_like(widen(x)) for x in weights), tuple(buffers)
@@ -157,7 +157,7 @@ class Objective:
             carry, result = fast_scan(body, carry, items)
             results.append(result)
             start, done = start + n * size, done + n
-        means, count = jax.tree.map(lambda *parts: sum(x.sum() for x in parts), *results)
+        means, count = jax.tree.map(lambda *parts: sum(x.sum(0) for x in parts), *results)
         count = jnp.where(count == 0, 1, count)
         return tuple((x / count).astype(x.dtype) for x in carry[0]), Forward._make(
             (*means, carry[1])

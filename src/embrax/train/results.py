@@ -11,7 +11,7 @@ from jax import Array
 from embrax.core.apply import Outcome, run
 from embrax.core.arrays import widen
 from embrax.core.errors import ConfigError
-from embrax.core.mean import Mean
+from embrax.core.mean import Mean, PerExample, Sum
 from embrax.core.node import Node
 from embrax.core.precision import wide_losses
 from embrax.core.replicas import REPLICA_AXIS, MissingAxisError, as_only_replica
@@ -37,6 +37,7 @@ def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Ou
 
 def _checked(value: Any, name: str) -> Any:
     parts = (value.total, value.count) if isinstance(value, Mean) else (value,)
+    parts = (value.values,) if isinstance(value, PerExample) else parts
     if not all(isinstance(x, jax.Array | np.ndarray | np.generic | int | float) for x in parts):
         raise ConfigError(
             f"{name} must be a scalar, an array of per-example values or an ex.Mean, "
@@ -60,11 +61,16 @@ def read_loss(output: Any) -> dict[str, Any]:
     metrics = read_metrics(metrics, "The second result of loss_fn")
     if taken := [name for name in _RESERVED if name in metrics]:
         raise ConfigError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
+    loss = Sum(jnp.sum(_checked(loss, "The loss").total)) if isinstance(loss, Sum) else loss
     return {"loss": _checked(loss, "The loss"), **metrics}
 
 
 def as_mean(value: Any, rows: int) -> Mean:
     """A scalar counts once for each row, and an array once for each of its values."""
+    if isinstance(value, PerExample):
+        raise ConfigError("ex.PerExample is for ex.evaluate. In a step, return the array itself.")
+    if isinstance(value, Sum):
+        return Sum(widen(jnp.asarray(value.total)))
     if isinstance(value, Mean):
         total, count = (widen(jnp.asarray(x)).sum() for x in (value.total, value.count))
         return type(value)(total, jax.lax.stop_gradient(count))

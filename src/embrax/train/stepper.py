@@ -153,6 +153,7 @@ class Stepper:
     def _compile(self, state: Packed, on_cpu: bool, arguments: tuple[Any, ...]) -> Any:
         options: dict[str, Any] = {"static_argnums": 0, "donate_argnums": (1,) * self._donate}
         specs = []
+        state.structure.warn_of_misuse()
         if self.strategy is not None:
             mesh, (changing, constant) = self.strategy.mesh, shardings(self.strategy, state)
             options["in_shardings"] = changing, constant, by_rows(mesh)

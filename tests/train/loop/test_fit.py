@@ -15,7 +15,6 @@ import numpy as np
 import optax
 import pytest
 from safetensors.numpy import load_file
-from tests.train.resumable import RUNS, fresh
 
 import embrax as ex
 from embrax.train.loop.callbacks import (
@@ -26,6 +25,7 @@ from embrax.train.loop.callbacks import (
     TensorBoard,
 )
 from tests.support import Weight, assert_close, classify, new_state
+from tests.train.checkpoint.resumable import RUNS, fresh
 
 
 def loss(model, x):
@@ -76,7 +76,8 @@ def test_a_resumed_run_goes_on_where_it_stopped(make, first, tmp_path):
     fit(make(), steps=first, checkpoint_dir=tmp_path)
     resumed, unbroken = fit(make(), epochs=2, checkpoint_dir=tmp_path), fit(make(), epochs=2)
     assert (resumed.steps, dict(resumed.history)) == (6, dict(unbroken.history))
-    again = fit(make(), epochs=2, checkpoint_dir=tmp_path)
+    with pytest.warns(ex.EmbraxWarning, match="nothing was left to train"):
+        again = fit(make(), epochs=2, checkpoint_dir=tmp_path)
     assert (again.state.model.w, again.final_loss) == (-222, unbroken.final_loss)
 
 
@@ -299,8 +300,8 @@ def test_a_callbacks_state_may_hold_numpy_numbers_but_not_nested_arrays(tmp_path
         def load_state_dict(self, state):
             self.held = state["held"]
 
-    for holder in (Holder(np.float32(2)), Holder(None)):
-        fit(batches(1), steps=1, checkpoint_dir=tmp_path, callbacks=[holder])
+    fit(batches(1), steps=1, checkpoint_dir=tmp_path, callbacks=[Holder(np.float32(2))])
+    fit(batches(1), steps=2, checkpoint_dir=tmp_path, callbacks=[holder := Holder(None)])
     assert holder.held == 2
     with pytest.raises(ex.ConfigError, match=r"Holder.*a name of its own"):
         fit(batches(1), steps=2, checkpoint_dir=tmp_path / "b", callbacks=[Holder([np.ones(2)])])
@@ -389,7 +390,7 @@ def test_fit_resumes_from_a_version_1_folder(tmp_path):
         options = {"checkpoint_dir": folder, "callbacks": [average], **RUNS["local"]}
         return fit(loader, state, classify, steps=5, **options), average.model
 
-    shutil.copytree(Path(__file__).parent / "checkpoint-v1", tmp_path / "old")
+    shutil.copytree(Path(__file__).parents[1] / "checkpoint" / "checkpoint-v1", tmp_path / "old")
     stored = load_file(tmp_path / "old" / "step-000000004.safetensors")
     result, average = run(tmp_path / "old")
     assert result.history["loss"][:4] == stored["extra.history.loss"][1].tolist()

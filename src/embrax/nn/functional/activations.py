@@ -5,7 +5,6 @@ the side that PyTorch does.
 """
 
 import math
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -15,7 +14,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import available_dtype, widen
 from embrax.core.checks import require_choice
-from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.precision import for_products, for_sums, stretched
 from embrax.nn.functional.operands import as_floating, as_real, require_dim, require_number
 
@@ -227,10 +226,9 @@ def _along(
         input = input.astype(dtype)
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
-        warnings.warn(
+        warn(
             f"Without dim, softmax follows PyTorch's old rule, and takes dim={dim} for shape "
-            f"{input.shape}. Pass the dim that you mean.",
-            stacklevel=3,
+            f"{input.shape}. Pass the dim that you mean."
         )
     axis = require_dim(dim, input.shape)
     return _widely(lambda x: fn(jnp.atleast_1d(x), axis).reshape(x.shape), input)

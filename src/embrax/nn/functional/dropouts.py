@@ -1,13 +1,11 @@
 """Dropout of elements and of whole channels."""
 
-import warnings
-
 import jax.numpy as jnp
 from jax import Array
 
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_probability
-from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.random import as_key
 from embrax.nn.functional.masks import keep_mask
 
@@ -57,10 +55,9 @@ def drop_channels(
             f"but got shape {input.shape}."
         )
     if dims == 2 and input.ndim == 3:
-        warnings.warn(
+        warn(
             "As in PyTorch, dropout2d reads 3 axes as a batch of sequences, not as one image. "
-            "Use dropout1d for sequences, or add a batch axis to the image.",
-            stacklevel=3,
+            "Use dropout1d for sequences, or add a batch axis to the image."
         )
         dims = 1
     end = input.ndim - 1 if channels_last else input.ndim

@@ -80,7 +80,8 @@ def max_pool(
 ) -> Maxima:
     input = as_array(input)
     settings = pool_settings(dims, kernel_size, stride, padding, dilation)
-    values, places = sliding_maxima(input, _window(input, settings, ceil_mode, channels_last))
+    window = _window(input, settings, ceil_mode, channels_last)
+    values, places = sliding_maxima(input, window.trimmed(sizes_of(input, window.axes)))
     return _result(values, places, return_indices)
 
 
@@ -107,7 +108,8 @@ def avg_pool(
     settings = pool_settings(dims, kernel_size, stride, padding)
     window = _window(input, settings, ceil_mode, channels_last)
     wide = widen(input)
-    sums: Array = window.reduce(wide, np.zeros((), wide.dtype), lax.add, input.ndim)
+    reach = window.trimmed(sizes_of(input, window.axes))
+    sums: Array = reach.reduce(wide, np.zeros((), wide.dtype), lax.add, input.ndim)
     divisor = require_divisor(divisor_override) or _covered(input, window, count_include_pad)
     return (sums / np.asarray(divisor, wide.dtype)).astype(input.dtype)
 

@@ -1,6 +1,5 @@
 """Recurrent layers over whole sequences."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -18,7 +17,7 @@ from embrax.core.checks import (
     require_positive,
     require_probability,
 )
-from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.fields import param
 from embrax.core.module import Module
 from embrax.core.scope import next_key
@@ -69,10 +68,7 @@ class _Recurrent(Module):
         )
         self.dropout = require_probability("dropout", dropout)
         if dropout and num_layers == 1:
-            warnings.warn(
-                f"dropout={dropout} acts between layers, so with num_layers=1 it does nothing.",
-                stacklevel=4,
-            )
+            warn(f"dropout={dropout} acts between layers, so with num_layers=1 it does nothing.")
         weights = {}
         for layer in range(num_layers):
             suffixes = self._suffixes(layer)

@@ -23,6 +23,7 @@ from embrax.records.container import (
     open_tensors,
     write_together,
 )
+from embrax.train.checkpoint.about import about, warn_of_differences
 from embrax.train.checkpoint.own import from_version_1, named_own, read_own
 from embrax.train.state.masters import masters_of, widened_as, widens
 from embrax.train.state.packed import Owner, Packed, local
@@ -57,10 +58,7 @@ def _optimizer_outline(structure: Structure) -> str:
         inner = [name for _, item in entries(value) or () for name in names(item)]
         return own + (list(dict.fromkeys(inner)) if isinstance(value, dict) else inner)
 
-    numbered = jax.tree.unflatten(
-        structure.opt_structure, range(structure.opt_structure.num_leaves)
-    )
-    return ", ".join(names(numbered))
+    return ", ".join(names(structure.numbered_moments))
 
 
 def _run_tensors(state: Packed) -> dict[str, Any]:
@@ -93,6 +91,7 @@ def write_run(path: PathLike, state: Packed, loader: Any, extras: Extras) -> Non
         "key": str(state.rng().dtype),
         "optimizer": _optimizer_outline(state.structure),
         "strategy": state.owner and state.owner._asdict() | {"arrays": outline},
+        "about": about(state.structure),
         "loader": None if loader is None else loader.state_dict(),
         "extra": extras.values,
     }
@@ -235,6 +234,8 @@ def read_run(path: PathLike, like: Packed, loader: Any) -> tuple[Packed, Extras]
                 f"{path} holds no loader position. Leave loader out, or pass one to save_state too."
             )
         loader.load_state_dict(run["loader"])
+    if "about" in run:
+        warn_of_differences(str(path), run["about"], like.structure)
     return state, Extras(run["extra"], arrays)
 
 

@@ -1,18 +1,21 @@
 """The folder in which `fit` keeps its checkpoints."""
 
+import contextlib
+import json
 import re
 import tempfile
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from embrax.core.errors import ConfigError, NewerFormatError, RecordError
+from embrax.core.errors import ConfigError, NewerFormatError, RecordError, warn
 from embrax.core.processes import exchange, on_first_process
-from embrax.records.atomic import PathLike, as_path
+from embrax.records.atomic import PathLike, as_path, owning, replacing
 from embrax.records.container import open_tensors
 from embrax.train.checkpoint.file import Extras, read_run, write_run
 from embrax.train.state.packed import Packed
 
+_STARTED = ".started.json"
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -21,6 +24,7 @@ class UnwritableError(ConfigError, OSError):
 
 
 def require_writable(folder: Path, name: str) -> None:
+    as_path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
@@ -47,6 +51,33 @@ class CheckpointFolder:
         self.path, self._keep_last = as_path(path), keep_last
         on_first_process("checkpoint_dir", lambda: require_writable(self.path, "checkpoint_dir"))
 
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """Keeps other runs out until the block or the process ends."""
+
+        def claim() -> None:
+            if not stack.enter_context(owning(self.path)):
+                raise ConfigError(
+                    f"Another live run is using the checkpoint_dir {self.path}. Give each run a "
+                    "folder of its own, or stop the other one."
+                )
+
+        with contextlib.ExitStack() as stack:
+            on_first_process("checkpoint_dir", claim)
+            yield
+
+    def first_start(self) -> Any:
+        """What `note_start` was given by a run that ended before its first checkpoint."""
+        file = self.path / _STARTED
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def note_start(self, values: Any) -> None:
+        def write() -> None:
+            with replacing(self.path / _STARTED) as file:
+                file.write(json.dumps(values).encode())
+
+        on_first_process("checkpoint_dir", write)
+
     def file(self, step: int) -> Path:
         return self.path / f"step-{step:09d}.safetensors"
 
@@ -59,6 +90,7 @@ class CheckpointFolder:
         write_run(self.file(step), state, loader, extras)
 
         def prune() -> None:
+            (self.path / _STARTED).unlink(missing_ok=True)
             # Files from later steps are damaged ones that a resume passed over.
             earlier = [(at, path) for at, path in self._found() if at <= step]
             for at, path in earlier[self._keep_last :]:
@@ -77,7 +109,7 @@ class CheckpointFolder:
             except RecordError as error:
                 if not _is_damaged(path):
                     raise
-                warnings.warn(f"Passing over a damaged checkpoint. {error}", stacklevel=4)
+                warn(f"Passing over a damaged checkpoint. {error}")
         if found:
             raise RecordError(
                 f"Every checkpoint in {self.path} is damaged. Restore one from a backup, or use "

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,11 +35,13 @@ class Run:
     def state(self) -> TrainState:
         """Safe to keep: once it is read or set, the next step works on a copy."""
         self._is_shared = True
-        return TrainState(self._state)
+        self._shown = self._shown or TrainState(self._state)
+        return self._shown
 
     @state.setter
     def state(self, state: TrainState) -> None:
         self._state, self._is_shared = packed_of(state, "run.state"), True
+        self._shown: TrainState | None = state
 
 
 def peek(run: Run) -> Packed:
@@ -54,7 +57,7 @@ def take_for_step(run: Run) -> Packed:
 
 
 def hand_back(run: Run, state: Packed) -> None:
-    run._state, run._is_shared = state, False
+    run._state, run._is_shared, run._shown = state, False, None
 
 
 class Callback:
@@ -219,24 +222,36 @@ class JSONLines(Callback):
 
 
 class TensorBoard(Callback):
-    """Writes every metric as a scalar, from process 0. Needs the `tensorboard` extra."""
+    """Writes every metric as a scalar, from process 0. Needs the `tensorboard` extra.
+
+    A resumed run hides the steps that came after its checkpoint.
+    """
 
     def __init__(self, log_dir: PathLike) -> None:
         self.log_dir = as_path(log_dir)
-        self._library = import_extra("tensorboardX", "tensorboard")
+        self._files = import_extra("tensorboardX.event_file_writer", "tensorboard")
+        self._scalar = import_extra("tensorboardX.summary", "tensorboard").scalar
         self._writer: Any = None
+
+    def _write(self, **event: Any) -> None:
+        self._writer.write_event(self._files.event_pb2.Event(wall_time=time.time(), **event))
 
     def on_start(self, run: Run) -> None:
         def start() -> None:
             require_writable(self.log_dir, "log_dir")
-            purge = run.step + 1 if run.step else None
-            self._writer = self._library.SummaryWriter(str(self.log_dir), purge_step=purge)
+            # This writer has no queue, so what is flushed is in the file.
+            suffix = f".{time.time_ns()}"
+            self._writer = self._files.EventsWriter(str(self.log_dir / "events"), suffix)
+            log = self._files.event_pb2.SessionLog
+            self._write(step=run.step + 1, session_log=log(status=log.START))
 
         on_first_process("the log", start)
 
     def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items() if self._writer else ():
-            self._writer.add_scalar(name, value, step)
+        if self._writer:
+            for name, value in metrics.items():
+                self._write(step=step, summary=self._scalar(name, value))
+            self._writer.flush()
 
     def on_end(self, run: Run) -> None:
         if self._writer:

@@ -5,9 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from embrax.core.errors import warn
+from embrax.core.node import layout_of, modules
+from embrax.core.processes import to_host
 from embrax.parallel.batch import place_batch
 from embrax.parallel.devices import replicated
 from embrax.train.state.guard import all_finite
+from embrax.train.state.packed import Packed
 from embrax.train.state.state import TrainState, packed_of
 from embrax.train.stepper import Stepper
 from embrax.train.strategies.placement import place_state
@@ -47,6 +51,34 @@ def first_non_finite(step: Stepper, given: TrainState, batch: Any) -> str:
     )
     firsts = [group[ok.argmin()] for group, ok in zip(names, results, strict=True) if not ok.all()]
     return f"Not finite: {', then '.join(firsts)}." if firsts else "It was not so on a second try."
+
+
+@jax.jit
+def _finite_each(arrays: Any) -> Any:
+    return jnp.array([all_finite(x) for x in arrays], bool)
+
+
+def first_spoiled(state: Packed) -> str | None:
+    """The first trained array that is not finite."""
+    flags = to_host(_finite_each(state.variables.weights))
+    if flags.all():
+        return None
+    return state.structure.weights[state.structure.weight_packing.groups[flags.argmin()][0]].path
+
+
+def warn_of_eval_mode(state: Packed) -> None:
+    model = state.structure.outline()
+    idle = [x.path for x in state.structure.buffers if x.path.endswith("running_mean")]
+    for path, node in modules(model):
+        settings = layout_of(node).statics
+        rate = settings.get("p" if "Dropout" in type(node).__name__ else "dropout")
+        idle += [path] if rate and isinstance(rate.value, float) and rate.value > 0 else []
+    if idle and not any(layout_of(node).training for _, node in modules(model)):
+        warn(
+            f"The model is in eval mode, so its dropout and batch statistics are off, as at "
+            f"{idle[0] or 'its root'}. Call model.train() first. To keep them off, ex.freeze the "
+            "norms and set the rates to 0."
+        )
 
 
 def recompile_cause(step: Stepper) -> str:

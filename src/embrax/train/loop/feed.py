@@ -1,12 +1,13 @@
 """A place in any re-iterable of batches, over epochs."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from embrax.core.errors import ConfigError
+import jax
+
+from embrax.core.errors import ConfigError, warn
 from embrax.data import DataLoader
-from embrax.data.loader import is_resumed, own_copy, shares_of
+from embrax.data.loader import fingerprint_of, is_resumed, own_copy, shares_of
 
 END = object()
 
@@ -35,6 +36,8 @@ class Feed:
         except (TypeError, NotImplementedError):
             self.length = None
         self.epoch = self.batch = 0
+        self.first_batch: str | None = None
+        """A hash of this pass's first batch, if the source is foreign."""
         self._pass: Any = None
 
     def align(self, step: int) -> None:
@@ -58,17 +61,29 @@ class Feed:
             if self.loader is None:
                 _set_epoch(self.source, self.epoch)
             self._pass = iter(self.source)
-            if (
-                self.loader is None
-                and sum(1 for _ in itertools.islice(self._pass, self.batch)) < self.batch
-            ):
+            if self.loader is None:
+                self._skip()
+        batch = next(self._pass, END)
+        if self.loader is None and not self.batch:
+            self.first_batch = fingerprint_of(batch)
+        self.batch += batch is not END
+        return own_copy(batch, self.source)
+
+    def _skip(self) -> None:
+        """Reads past the batches that a resumed run has had."""
+        for index in range(self.batch):
+            if (batch := next(self._pass, END)) is END:
                 raise ConfigError(
                     f"The run stopped {self.batch} batches into an epoch, but the loader now has "
                     "fewer. Resume with the same data."
                 )
-        batch = next(self._pass, END)
-        self.batch += batch is not END
-        return own_copy(batch, self.source)
+            is_known = not index and self.first_batch and not jax.process_index()
+            if is_known and self.first_batch != fingerprint_of(batch):
+                warn(
+                    "The resumed epoch starts with another batch than it did, so it may repeat "
+                    "some samples and miss others. To resume exactly, use ex.DataLoader, or a "
+                    "loader whose batches depend on set_epoch alone."
+                )
 
     @property
     def is_at_end(self) -> bool:

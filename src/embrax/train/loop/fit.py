@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,15 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from embrax.core.checks import require_at_least, require_choice, require_positive
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, warn
 from embrax.core.processes import exchange
+from embrax.data.loader import fingerprint_of
 from embrax.records.atomic import PathLike
 from embrax.train.checkpoint.folder import CheckpointFolder
-from embrax.train.evaluation import measure, require_batches
+from embrax.train.evaluation import Measurer, measure, require_batches
 from embrax.train.loop.cache import use_compilation_cache
 from embrax.train.loop.callbacks import Callback, Run
+from embrax.train.loop.diagnose import warn_of_eval_mode
 from embrax.train.loop.feed import Feed
 from embrax.train.loop.history import History
 from embrax.train.loop.interrupts import catching_signals
@@ -75,8 +76,13 @@ def _validator(
         output = loss_fn(model, batch)
         return output[0] if isinstance(output, tuple) else output, metrics
 
-    fn = loss_fn if metric_fn is None else both
-    return lambda state: measure(state.model(), fn, validation, strategy, autocast, is_loss=True)
+    program = Measurer(loss_fn if metric_fn is None else both, strategy, is_loss=True)
+
+    def validate(state: Packed) -> dict[str, float]:
+        found = measure(state.model_to_evaluate(), program, validation, autocast)
+        return {name: value for name, value in found.items() if isinstance(value, float)}
+
+    return validate
 
 
 def fit(
@@ -118,7 +124,7 @@ def fit(
         max_skipped: How many non-finite steps in a row end the run with a `NonFiniteError`.
         compilation_cache: A folder for `use_compilation_cache`.
     """
-    packed_of(state, "fit")
+    warn_of_eval_mode(packed_of(state, "fit"))
     if (epochs is None) == (steps is None):
         raise ConfigError(
             f"Pass exactly one of epochs and steps, but got epochs={epochs} and steps={steps}."
@@ -155,20 +161,26 @@ def fit(
     folder = None if checkpoint_dir is None else CheckpointFolder(checkpoint_dir, keep_last)
 
     run = Run(state, int(state.step), 0, History())
-    loop = Loop(run, stepper, feed, settings, validate, folder, callbacks)
-    is_resumed = loop.resume()
-    if not is_resumed:
-        feed.align(run.step)
-    if loop.has_peers:
-        place = None if feed.loader is None else feed.loader.state_dict()
-        exchange("starting to fit", step_count_and_settings=settings, loader_state=place)
-    first, run.epoch = run.step, feed.epoch
+    given = {"training": loader, "validation": validation} if folder else {}
+    data = {name: fingerprint_of(x) for name, x in given.items() if x is not None}
+    loop = Loop(run, stepper, feed, settings, validate, folder, callbacks, data)
     with contextlib.ExitStack() as stack:
+        if folder:
+            stack.enter_context(folder.owned())
+        is_resumed = loop.resume()
+        if not is_resumed:
+            feed.align(run.step)
+        if loop.has_peers:
+            place = None if feed.loader is None else feed.loader.state_dict()
+            exchange("starting to fit", step_count_and_settings=settings, loader_state=place)
+        first, run.epoch = run.step, feed.epoch
         signals = stack.enter_context(catching_signals())
         stack.callback(feed.close)
         for callback in callbacks:
             callback.on_start(run)
             stack.callback(callback.on_end, run)
+        if not is_resumed:
+            loop.note_start()
         total = steps if epochs is None else feed.length and epochs * feed.length
         bar = stack.enter_context(contextlib.closing(Progress(progress, first, total)))
         reason = loop.train(bar, signals)
@@ -177,15 +189,19 @@ def fit(
         saved = (
             f"It is saved in {folder.path}" if folder else "There is no checkpoint_dir to save to"
         )
-        warnings.warn(f"Training was interrupted after step {run.step}. {saved}.", stacklevel=2)
+        warn(f"Training was interrupted after step {run.step}. {saved}.")
     if reason == "finished" and first == run.step and (epochs or steps) and not is_resumed:
-        warnings.warn(
+        warn(
             f"fit took no step: epochs and steps are totals, and the state is at step {first}. "
-            "Ask for more, or count afresh with state.replace(step=0).",
-            stacklevel=2,
+            "Ask for more, or count afresh with state.replace(step=0)."
+        )
+    if is_resumed and first == run.step and reason != "interrupted":
+        warn(
+            f"fit resumed the run in {checkpoint_dir} at step {first}, and nothing was left to "
+            "train, so this is that run's result. For a new run, use another checkpoint_dir."
         )
     if loop.skipped:
-        warnings.warn(f"{loop.skipped} steps were not finite, and changed nothing.", stacklevel=2)
+        warn(f"{loop.skipped} steps were not finite, and changed nothing.")
     at = loop.memory.best_step
     best = folder.file(at) if folder and at is not None else None
     return FitResult(

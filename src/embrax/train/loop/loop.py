@@ -4,19 +4,28 @@ import collections
 import dataclasses
 import json
 import math
-import warnings
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from embrax.core.arrays import is_array
-from embrax.core.errors import ConfigError, NonFiniteError
+from embrax.core.errors import ConfigError, NonFiniteError, warn
 from embrax.core.processes import exchange
 from embrax.train.checkpoint.file import Extras
 from embrax.train.checkpoint.folder import CheckpointFolder
-from embrax.train.loop.callbacks import Callback, Run, hand_back, monitored, peek, take_for_step
-from embrax.train.loop.diagnose import first_non_finite, recompile_cause
+from embrax.train.loop.callbacks import (
+    Callback,
+    JSONLines,
+    Run,
+    hand_back,
+    monitored,
+    peek,
+    take_for_step,
+)
+from embrax.train.loop.diagnose import first_non_finite, first_spoiled, recompile_cause
 from embrax.train.loop.feed import END, Feed
 from embrax.train.loop.history import curves_as_arrays, extend, load_curves
 from embrax.train.loop.progress import Progress
@@ -25,6 +34,7 @@ from embrax.train.stepper import Stepper
 
 _MANY_COMPILATIONS = 4
 _KEPT_BATCHES = 8
+_POLL_SECONDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +70,8 @@ class Loop:
     validate: Callable[[Packed], dict[str, float]] | None
     folder: CheckpointFolder | None
     callbacks: Sequence[Callback]
+    data: dict[str, str]
+    """A fingerprint of the training data, and of the validation data."""
 
     def __post_init__(self) -> None:
         self.memory = Memory(ranked_by=f"{self.settings.mode} {self.settings.monitor}")
@@ -69,12 +81,17 @@ class Loop:
         self._kept: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_KEPT_BATCHES)
         self._saved: tuple[int, ...] | None = None
         self._is_interrupted = self._warned = self._owes_checkpoint = False
+        self._next_poll, self._polled = 0, (0.0, -1)
         mesh = self.stepper.mesh
         self.has_peers = mesh is not None and mesh.is_multi_process
 
     def resume(self) -> bool:
         found = self.folder and self.folder.newest(peek(self.run), self.feed.loader)
         if not found:
+            started = self.folder.first_start() if self.folder else {}
+            for name, log in self._logs().items():
+                if name in started:
+                    log.load_state_dict(started[name])
             return False
         run, (state, (values, arrays)) = self.run, found
         hand_back(run, state)
@@ -84,7 +101,15 @@ class Loop:
             return True
         self.feed.epoch, self.feed.batch = values["place"]
         ranked_by, self.memory = self.memory.ranked_by, Memory(**values["memory"])
-        if self.memory.ranked_by != ranked_by:
+        changed = [k for k, x in values.get("data", {}).items() if self.data.get(k, x) != x]
+        self.feed.first_batch = None if "training" in changed else values.get("first_batch")
+        if changed and not jax.process_index():
+            warn(
+                f"The {' and the '.join(changed)} data differ from those of the run in "
+                f"checkpoint_dir, which goes on from step {run.step}. A best checkpoint on other "
+                "validation data no longer counts. To start afresh, use another folder."
+            )
+        if self.memory.ranked_by != ranked_by or exchange("resuming", "validation" in changed)[0]:
             fresh = {"ranked_by": ranked_by, "best_score": math.inf, "best_step": None}
             self.memory = Memory(**values["memory"] | fresh)
         load_curves(run.history, _under(arrays, "history."))
@@ -93,6 +118,23 @@ class Loop:
                 callback.load_state_dict(values["callbacks"][name] | _under(arrays, name + "."))
         self._saved = self._moment()
         return True
+
+    def _logs(self) -> dict[str, Callback]:
+        return {k: x for k, x in self._named_callbacks().items() if isinstance(x, JSONLines)}
+
+    def note_start(self) -> None:
+        """Lets a run that ends before its first checkpoint take back its lines of log."""
+        if self.folder and (logs := self._logs()):
+            self.folder.note_start({name: log.state_dict() for name, log in logs.items()})
+
+    def require_finite(self) -> None:
+        """A step tries its update on one weight only, so another may have gone wrong."""
+        if path := first_spoiled(peek(self.run)):
+            kept = self.folder.file(self._saved[0]) if self.folder and self._saved else "none"
+            raise NonFiniteError(
+                f"By step {self.run.step} the optimiser has made {path} non-finite, from finite "
+                f"gradients. Check its schedule and settings. The last good checkpoint is {kept}."
+            )
 
     def _moment(self) -> tuple[int, ...]:
         return self.run.step, self.memory.reviewed_at, self.memory.validated_at
@@ -110,6 +152,7 @@ class Loop:
         self._owes_checkpoint = bool(self._skipped_in_a_row) and not is_last
         if self._owes_checkpoint:
             return
+        self.require_finite()
         arrays = {f"history.{name}": x for name, x in curves_as_arrays(run.history).items()}
         states = {}
         for name, callback in self._named_callbacks().items():
@@ -117,7 +160,12 @@ class Loop:
             arrays |= {f"{name}.{key}": x for key, x in held.items() if is_array(x)}
             states[name] = _as_json(name, {key: x for key, x in held.items() if not is_array(x)})
         place = self.feed.epoch, self.feed.batch
-        values = {"place": place, "memory": dataclasses.asdict(memory), "callbacks": states}
+        values: dict[str, Any] = {
+            "place": place,
+            "memory": dataclasses.asdict(memory),
+            "callbacks": states,
+        }
+        values |= {"data": self.data, "first_batch": self.feed.first_batch}
         self.folder.save(
             run.step, peek(run), self.feed.loader, Extras(values, arrays), memory.best_step
         )
@@ -143,7 +191,7 @@ class Loop:
                 break
             if batch is END and not feed.batch:
                 if run.step == first and not (feed.is_one_shot and first):
-                    warnings.warn("The loader is empty, so fit took no step.", stacklevel=3)
+                    warn("The loader is empty, so fit took no step.")
                     return "empty"
                 self.save(is_last=True)
                 raise self._ran_dry()
@@ -157,8 +205,8 @@ class Loop:
                 self.save()
             if run.step % self.settings.log_every == 0 or run.step == first + 1:
                 self.report()
-                if self.has_peers:
-                    self._is_interrupted = any(exchange("asking whether to stop", bool(signals)))
+            if self.has_peers and run.step >= self._next_poll:
+                self._poll(bool(signals))
             self._is_interrupted |= bool(signals) and not self.has_peers
         if self.has_peers:
             exchange("ending the training", step_count=run.step)
@@ -167,9 +215,22 @@ class Loop:
             if self._is_done() or not self._is_interrupted:
                 self._review(is_epoch_end=feed.batch > 0 and feed.batch == feed.length)
             self.save(is_last=True)
+        if run.step > first and self.folder is None:
+            self.require_finite()
         if self._is_done():
             return "finished"
         return "interrupted" if self._is_interrupted else "stopped"
+
+    def _poll(self, is_signalled: bool) -> None:
+        """Asks whether any process is to stop, and agrees to ask again within a few seconds."""
+        self.report()
+        step, every, (then, at) = self.run.step, self.settings.log_every, self._polled
+        self._polled = time.monotonic(), step
+        pace = (self._polled[0] - then) / max(step - at, 1)
+        gap = max(1, min(int(_POLL_SECONDS / max(pace, 1e-6)), every - step % every))
+        answers = exchange("asking whether to stop", [is_signalled, gap if at >= 0 else 1])
+        self._is_interrupted = any(stops for stops, _ in answers)
+        self._next_poll = step + min(gap for _, gap in answers)
 
     def _ran_dry(self) -> ConfigError:
         error = ConfigError(
@@ -195,9 +256,7 @@ class Loop:
             callback.on_step(run)
         if len(step.traces) > _MANY_COMPILATIONS and not self._warned:
             self._warned = True
-            warnings.warn(
-                f"The train step keeps recompiling: {recompile_cause(step)}", stacklevel=4
-            )
+            warn(f"The train step keeps recompiling: {recompile_cause(step)}")
 
     def _publish(self, step: int, metrics: dict[str, float]) -> None:
         extend(self.run.history, step, metrics)
@@ -209,7 +268,9 @@ class Loop:
         pending, self._pending, memory = self._pending, [], self.memory
         bad = range(0)
         for step, (arrays, rows) in enumerate(pending, self.run.step - len(pending) + 1):
-            metrics = {name: float(np.asarray(value)) for name, value in arrays.items()}
+            metrics = {
+                name: float(np.asarray(value)) for name, value in arrays.items() if not value.ndim
+            }
             self._publish(step, metrics)
             self.skipped += bool(metrics["skipped"])
             # While a float16 loss scale can still fall, an overflow is its normal working.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.arrays import widen
+from embrax.core.arrays import is_floating, widen
 
 
 def all_finite(arrays: Any) -> Array:
@@ -20,6 +20,15 @@ def is_usable(loss: Any, grads: Any) -> Array:
     """
     squares = ((x * x.conj()).real.sum() for x in map(widen, jax.tree.leaves(grads)))
     return jnp.isfinite(loss) & jnp.isfinite(sum(squares))
+
+
+def stays_finite(new: Any, old: Any) -> Any:
+    """Whether no value that was finite has ceased to be. A running maximum may start at -inf."""
+    pairs = [(a, b) for a, b in zip(new, old, strict=True) if a is not b and is_floating(a)]
+    if not pairs:
+        return True
+    now, before = (jnp.concatenate([x.ravel() for x in part]) for part in zip(*pairs, strict=True))
+    return (jnp.isfinite(now) | (jnp.isinf(before) & (now == before))).all()
 
 
 def choose(condition: Array, new: Any, old: Any) -> Any:

@@ -16,6 +16,7 @@ from embrax.core.node import Node
 from embrax.core.query import trainable
 from embrax.core.random import as_key
 from embrax.core.tracing import is_traced
+from embrax.train.state.optimizers import evaluation_weights, require_supported, states_in
 from embrax.train.state.packing import copy_array
 from embrax.train.state.structure import Structure, split_model
 
@@ -61,6 +62,7 @@ class Packed:
         step: Any,
         masters: dict[str, Array] | None,
     ) -> "Packed":
+        require_supported(opt_state)
         model, key = detach(model), as_key(rng)
         impl = jax.random.key_impl(key)
         structure = Structure.of(model, opt_state, optimizer, impl, masters is not None)
@@ -136,6 +138,16 @@ class Packed:
             weights = list(map(jnp.astype, weights, structure.stack_dtypes))
         by_path = structure.by_path(list(map(local, weights)), self._stack_axis)
         return structure.model(by_path, buffers, fixed)
+
+    def model_to_evaluate(self) -> Any:
+        """A schedule-free optimiser trains at one point, and has its result at another."""
+        names = (type(x).__name__ for x in states_in(self.structure.numbered_moments))
+        if "ScheduleFreeState" not in names:
+            return self.model()
+        weights = evaluation_weights(
+            self.opt_state(), self.structure.by_path(self.merged("weights"))
+        )
+        return self.model(self.structure.pack(weights))
 
     def masters(self) -> dict[str, Array]:
         if not self.structure.mastered:

@@ -190,7 +190,9 @@ def _beside(value: Any, weight: Array) -> Any:
 def _apply(structure: Structure, changing: Any, grads: dict[str, Array], extra: Any) -> Any:
     variables, step, scaling = changing
     packed, old = structure.pack(grads), (variables.weights, variables.moments)
-    weights, moments = choose(is_usable(0, packed), structure.update(*old, packed, **extra), old)
+    weights, moments = choose(
+        is_usable(0, packed), structure.update(*old, packed, extra=extra), old
+    )
     return variables._replace(weights=weights, moments=moments), step + 1, scaling
 
 

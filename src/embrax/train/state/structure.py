@@ -16,6 +16,7 @@ from embrax.core.arrays import is_half
 from embrax.core.node import Leaf, Node, leaves, modules, repeats_children
 from embrax.core.paths import is_under
 from embrax.core.tracing import numbers_in
+from embrax.train.state.optimizers import offers, update_with, warn_of_plateaus
 from embrax.train.state.packing import Packing, run_packed
 
 _SMALL = 4096  # Above this many values, copying in and out of a stack costs more than it saves.
@@ -156,12 +157,14 @@ class Structure:
         """The numbers that the optimiser's update is written with, such as its learning rate."""
 
         def update(params: dict[str, Array]) -> Any:
-            value, extra = jnp.float32(1), {}
-            if isinstance(self.optimizer, optax.GradientTransformationExtraArgs):
-                extra = {"value": value, "grad": params, "value_fn": lambda _: value}
-            return self.optimizer.update(params, self.optimizer.init(params), params, **extra)
+            offered = offers(jnp.float32(1), lambda x: optax.tree.sum(x).real.astype("float32"))
+            state = self.optimizer.init(params)
+            return update_with(self.optimizer, params, state, params, offered)
 
         return numbers_in(jax.make_jaxpr(update)(_described(self.weights)))
+
+    def warn_of_misuse(self) -> None:
+        warn_of_plateaus(self.optimizer, _described(self.weights))
 
     @functools.cached_property
     def moment_paths(self) -> list[str]:
@@ -171,9 +174,13 @@ class Structure:
         return [next((name for name in each if name in paths), "") for each in names]
 
     @property
+    def numbered_moments(self) -> Any:
+        """The optimiser's state, with a number in place of each array."""
+        return jax.tree.unflatten(self.opt_structure, range(self.opt_structure.num_leaves))
+
+    @property
     def moment_keys(self) -> list[Any]:
-        numbered = jax.tree.unflatten(self.opt_structure, range(self.opt_structure.num_leaves))
-        return [keys for keys, _ in jax.tree.leaves_with_path(numbered)]
+        return [keys for keys, _ in jax.tree.leaves_with_path(self.numbered_moments)]
 
     def outline(self) -> Any:
         """The model, with shapes in place of its arrays."""
@@ -208,20 +215,29 @@ class Structure:
         weights: Sequence[Array],
         moments: Sequence[Array],
         grads: Sequence[Array],
-        **extra: Any,
+        offered: dict[str, Any] | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        """The packed weights and optimiser state after one update."""
+        """The packed weights and optimiser state after one update.
+
+        The optimiser gets what it takes of `offered`, or else all of `extra`.
+        """
         paths, count = [entry.path for entry in self.weights], len(self.weights)
 
         def leaf_by_leaf(arrays: list[Array]) -> list[Array]:
             params = dict(zip(paths, arrays[:count], strict=True))
             gradient = dict(zip(paths, arrays[count : 2 * count], strict=True))
             state = jax.tree.unflatten(self.opt_structure, arrays[2 * count :])
-            offered = {"grad": gradient, **extra} if "value_fn" in extra else extra
-            updates, state = self.optimizer.update(gradient, state, params, **offered)
+            if offered is not None:
+                updates, state = update_with(self.optimizer, gradient, state, params, offered)
+            else:
+                given = extra or {}
+                given = {"grad": gradient, **given} if "value_fn" in given else given
+                updates, state = self.optimizer.update(gradient, state, params, **given)
             return [*(updates[path] for path in paths), *jax.tree.leaves(state)]
 
-        grads = [g.astype(w.dtype) for g, w in zip(grads, weights, strict=True)]
+        # JAX's gradient of a complex weight points downhill only once it is conjugated.
+        grads = [g.conj().astype(w.dtype) for g, w in zip(grads, weights, strict=True)]
         outputs = self.weight_packing + self.moment_packing
         inputs = self.weight_packing + outputs
         results = run_packed(leaf_by_leaf, inputs, [*weights, *grads, *moments], outputs)

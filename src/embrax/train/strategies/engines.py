@@ -1,5 +1,6 @@
 """What a strategy's `update` works with: gradients by either engine, and the optimiser."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,7 +16,8 @@ from embrax.core.replicas import REPLICA_AXIS, as_only_replica, bucketed_psum, i
 from embrax.core.tracing import vary
 from embrax.parallel.batch import Rows, split_sizes
 from embrax.train.objective import Forward, Objective
-from embrax.train.state.guard import choose, is_usable
+from embrax.train.state.guard import choose, is_usable, stays_finite
+from embrax.train.state.optimizers import offers
 from embrax.train.state.packed import Variables
 
 ENGINES = "pmap", "jit"
@@ -33,9 +34,13 @@ class Backward(NamedTuple):
     loss_at: Callable[[dict[str, Array]], Array] | None = None
     """The loss as a function of the parameters, for optimisers that search along a line."""
 
-    @classmethod
-    def of(cls, grads: Sequence[Array], found: Forward) -> "Backward":
-        return cls(tuple(grads), *found, is_usable(found.loss.value, grads))
+
+class _NeedsLoss(Exception):
+    """The optimiser evaluates the loss itself."""
+
+
+def _no_loss(*args: Any) -> Any:
+    raise _NeedsLoss
 
 
 class _NeedsWholeBatch(Exception):
@@ -63,7 +68,7 @@ class Step:
         With `per_device` it has a leading axis of devices, and is still to be summed over that.
         """
         if self.mesh is None and is_replicated():
-            return Backward.of(*self._in_users_pmap(variables))
+            return self.judged(variables, *self._in_users_pmap(variables))
         result = self._by_shards(variables, per_device) if engine == "pmap" else None
         if result is None:
             grads, found = self._whole(self.objective, variables, self.rows.unpadded(self.batch))
@@ -71,7 +76,25 @@ class Step:
                 count = self.mesh.size
                 grads = tuple(jnp.broadcast_to(g / count, (count, *g.shape)) for g in grads)
             result = grads, found
-        return Backward.of(*result)._replace(loss_at=functools.partial(self._loss_at, variables))
+        judged = self.judged(variables, *result)
+        return judged._replace(loss_at=functools.partial(self._loss_at, variables))
+
+    def judged(self, variables: Variables, grads: Sequence[Array], found: Forward) -> Backward:
+        """Finds whether the step would leave the state finite.
+
+        Keeping the old state until the new one is checked would copy it. So the update is tried
+        on the smallest weight alone, which shows a rate that is not finite; XLA drops the rest.
+        """
+        finite = is_usable(found.loss.value, grads) & stays_finite(found.buffers, variables.buffers)
+        weights, moments, _, _ = variables
+        if weights:
+            tried = [g if g.ndim == w.ndim else g[0] for g, w in zip(grads, weights, strict=True)]
+            offered = offers(found.loss.value, _no_loss)
+            with contextlib.suppress(_NeedsLoss):
+                new = self.objective.structure.update(weights, moments, tried, offered)[0]
+                at = min(range(len(weights)), key=lambda index: weights[index].size)
+                finite &= stays_finite([new[at]], [weights[at]])
+        return Backward(tuple(grads), found.loss, found.metrics, found.buffers, finite)
 
     def optimize(
         self, variables: Variables, found: Backward, *, scale: int = 1, when: Any = True
@@ -79,12 +102,8 @@ class Step:
         """The variables after one update with `scale` times the gradient, if that is finite."""
         structure, loss_at = self.objective.structure, found.loss_at
         grads = [g * scale if scale != 1 else g for g in found.grads]
-        extra: dict[str, Any] = {}
-        if isinstance(structure.optimizer, optax.GradientTransformationExtraArgs):
-            extra["value"] = found.loss.value * scale
-            if loss_at is not None:
-                extra["value_fn"] = lambda params: loss_at(params) * scale
-        update: Any = functools.partial(structure.update, grads=grads, **extra)
+        offered = offers(found.loss.value * scale, loss_at and (lambda x: loss_at(x) * scale))
+        update: Any = functools.partial(structure.update, grads=grads, offered=offered)
         is_due, old = found.finite & when, (variables.weights, variables.moments)
         if self.objective.on_cpu:  # There a `where` copies each array. On a GPU a branch stalls.
             weights, moments = jax.lax.cond(is_due, update, lambda *same: same, *old)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from embrax.core.arrays import widen
 from embrax.core.checks import require_positive
+from embrax.core.mean import Sum
 from embrax.core.replicas import bucketed_psum
 from embrax.parallel.devices import Devices, make_mesh, resolve_devices
 from embrax.train.state.guard import choose, is_usable
@@ -56,11 +57,14 @@ class LocalSGD(Strategy):
         """Between syncs only the metrics and one flag cross devices."""
         variables = jax.tree.map(lambda x: x[0], variables)
         grads, found = self._own_gradients(step, variables)
-        faults = (~is_usable(found.loss.total, grads)).astype(jnp.float32)
+        is_idle = (found.loss.count == 0) & (not isinstance(found.loss, Sum))
+        alone = step.judged(variables, grads, found)
+        faults = jnp.where(is_idle, ~is_usable(found.loss.total, grads), ~alone.finite)
+        faults = faults.astype(jnp.float32)
         means, faults = bucketed_psum((found[:2], faults), _AXIS)
         finite = (faults == 0) & jnp.isfinite(means[0].value)
-        alone = Backward(grads, found.loss, found.metrics, found.buffers, finite)
-        weights, moments, buffers, own = step.optimize(variables, alone, when=found.loss.count != 0)
+        alone = alone._replace(finite=finite)
+        weights, moments, buffers, own = step.optimize(variables, alone, when=~jnp.asarray(is_idle))
         since_sync = own["since_sync"] + finite
         is_due = finite & (since_sync >= self.sync_every)
 
