@@ -56,6 +56,12 @@ def has_axis(axis_name: Any) -> bool:
     return True
 
 
+def is_spread(array: Any) -> bool:
+    """Whether XLA may split the array over devices. Joining its axes could then gather it."""
+    mesh = jax.typeof(array).sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def varying_axes(*trees: Any) -> frozenset[Any]:
     """The `shard_map` axes over which any leaf varies. Empty unless `check_vma` is on."""
     kinds = (jax.typeof(leaf) for leaf in jax.tree.leaves(trees) if is_traced(leaf))

@@ -213,3 +213,14 @@ def test_validation_counts_by_labels_and_a_batch_without_any_counts_for_nothing(
         new_state(MODEL), summed, [batch], 1, validation=[empty, batch], metric_fn=metrics
     )
     assert_close(result.history["val_plain"], [labelled(result.state.model, batch)])
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.Linear])
+def test_a_batch_that_comes_after_time_is_never_gathered(layer):
+    def loss(model, x):
+        return jax.tree.leaves(model(x.swapaxes(0, 1)))[0] ** 2
+
+    model, x = layer(4, 4).init(KEY), jax.random.normal(KEY, (8, 5, 4))
+    together, alone = (ex.make_train_step(loss, each) for each in (ex.Synchronous(), None))
+    assert "all-gather" not in together.lower(new_state(model), x).compile().as_text()
+    assert_close(*(step(new_state(model), x)[0].model for step in (together, alone)))

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.core.tracing import is_spread
+
 
 def sweep(reverse: bool, weights: Any, input: Array, state: Any, valid: Array | None) -> Any:
     """`plain_sweep` for an LSTM without a projection."""
@@ -67,10 +69,17 @@ def _lstm_jvp(reverse: bool, primals: Any, tangents: Any) -> Any:
     steps, batch, features = input.shape
     ends = [output, first[None]] if reverse else [first[None], output]
     previous = jnp.concatenate(ends)[1:] if reverse else jnp.concatenate(ends)[:-1]
-    rows = jnp.concatenate([input, previous], -1).reshape(steps * batch, weight.shape[1])
-    d_rows = d_input.reshape(steps * batch, features)
+    # Batch before time, so that a batch that is split over devices stays so.
+    order = (1, 0, 2) if is_spread(input) else (0, 1, 2)
+    rows, d_rows = (
+        jax.lax.collapse(x.transpose(order), 0, 2)
+        for x in (jnp.concatenate([input, previous], -1), d_input)
+    )
     driven = d_weight @ rows.T + weight[:, :features] @ d_rows.T + d_bias[:, None]
-    driven = driven.reshape(len(weight), steps, batch).swapaxes(0, 1)
+    if is_spread(input):
+        driven = driven.reshape(len(weight), batch, steps).transpose(2, 0, 1)
+    else:
+        driven = driven.reshape(len(weight), steps, batch).swapaxes(0, 1)
     # Transposed here, the backward loop's product is a plain one, which XLA's best kernel needs.
     recurrent = weight[:, features:].T
 

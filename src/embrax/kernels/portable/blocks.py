@@ -16,7 +16,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from embrax.core.marks import BLOCKS_SCOPE
-from embrax.core.tracing import vary, varying_axes
+from embrax.core.tracing import is_spread, vary, varying_axes
 from embrax.kernels.loops import can_be_lean, fast_scan, is_costly
 from embrax.kernels.switch import uses_reference
 
@@ -80,12 +80,6 @@ def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def _is_spread(array: Array) -> bool:
-    """On a mesh, a loop keeps XLA from gathering the weights of several blocks at once."""
-    mesh = jax.typeof(array).sharding.mesh
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-
-
 def _run(
     loop: _Loop, stacked: Sequence[int], constants: Any, init: Any, columns: Columns, xs: Any
 ) -> Any:
@@ -102,7 +96,8 @@ def _run(
     apart = {i: column for i, column in enumerate(columns) if i not in stacked}
     if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(apart)) < _SMALL_BYTES:
         apart = {}
-    is_few = loop.depth <= _MOST_WRITTEN_OUT and not any(map(_is_spread, jax.tree.leaves(apart)))
+    # On a mesh, a loop keeps XLA from gathering the weights of several blocks at once.
+    is_few = loop.depth <= _MOST_WRITTEN_OUT and not any(map(is_spread, jax.tree.leaves(apart)))
     # Unless a pick is computed again, the backward pass stores it.
     if apart and (is_few or loop.is_short or not (loop.remat or can_be_lean(loop.body))):
         once, ys = jax.jit(recomputing(block, False)), []

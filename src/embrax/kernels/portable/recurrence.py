@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.tracing import vary, varying_axes
+from embrax.core.tracing import is_spread, vary, varying_axes
 
 Advance: TypeAlias = Callable[[Callable[[int, Array], Array], Any, Any], tuple[Any, Array]]
 """`advance(product, state, row)` gives the next state and an output, as the body of a scan does.
@@ -69,7 +69,9 @@ def _nudged_jvp(advance: Advance, reverse: bool, primals: Any, tangents: Any) ->
     loop = functools.partial(_scan, advance, reverse, matrices)
     result, linear, inputs = jax.linearize(loop, state, rows, zeros, has_aux=True)
     nudges = [
-        jnp.einsum("ni,oi->no", jax.lax.collapse(x, 0, 2), change).reshape(zero.shape)
+        jnp.einsum("lni,oi->lno", x, change)
+        if is_spread(x)
+        else jnp.einsum("ni,oi->no", jax.lax.collapse(x, 0, 2), change).reshape(zero.shape)
         for x, change, zero in zip(inputs, tangents[0], zeros, strict=True)
     ]
     return result, linear(*tangents[1:], nudges)

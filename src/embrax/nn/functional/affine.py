@@ -8,6 +8,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
 from embrax.core.precision import for_products, stretched
+from embrax.core.tracing import is_spread
 from embrax.kernels import select
 
 __all__ = ["bilinear", "linear"]
@@ -25,6 +26,8 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
             "linear takes an input (..., in) and a weight (out, in), "
             f"but got {input.shape} and {weight.shape}."
         )
+    if is_spread(input):
+        return _add_bias(jnp.einsum("...i,oi->...o", input, weight), bias)
     # XLA's CPU kernels are fastest on plain matrices.
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
     output = _add_bias(select.product(_product, rows, weight), bias)
