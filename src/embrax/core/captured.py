@@ -28,9 +28,9 @@ def _reached_from(value: Any) -> list[Any]:
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.ismethod(value) or inspect.isbuiltin(value):
         return [value.__self__]
-    is_function = inspect.isfunction(
-        value := inspect.unwrap(value) if inspect.isfunction(value) else value
-    )
+    is_function = inspect.isfunction(value)
+    if is_function and hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
     module = (value if is_function else type(value)).__module__ or ""
     if module.partition(".")[0] in _LIBRARIES or isinstance(value, type | types.ModuleType | Node):
         return []
@@ -52,7 +52,7 @@ class Captured:
     def __init__(self, roots: Iterable[Any]) -> None:
         found: dict[int, Any] = {}
         level = list(roots)
-        for _ in range(5):
+        for _ in range(6):
             level = [found.setdefault(id(x), x) for x in level if id(x) not in found]
             level = [inner for value in level for inner in _reached_from(value)]
         self.has_iterator = any(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from embrax.core.tracing import Primitive
 
@@ -69,7 +69,7 @@ def _target(ctx: Any) -> Target | None:
         return None
     mesh = next((x.sharding.mesh for x in ctx.avals_in if not x.sharding.mesh.empty), None)
     if mesh is None and getattr(module.axis_context, "num_devices", None) == 1:
-        mesh = AbstractMesh((1,), ("device",))
+        mesh = AbstractMesh((1,), ("device",), (AxisType.Auto,))
     return None if mesh is None else Target(module.platforms[0], mesh)
 
 
