@@ -1,6 +1,8 @@
 import time
 
 import torch
+import torch._dynamo
+import torch._functorch.config
 from torch import nn
 from torch.nn import functional as F
 
