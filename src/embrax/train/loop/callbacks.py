@@ -27,6 +27,8 @@ __all__ = ["Callback", "EarlyStopping", "JSONLines", "MovingAverage", "Run", "Te
 class Run:
     """What a callback sees of `fit`. Set `should_stop` to end the run, in every process alike."""
 
+    _shown: TrainState | None
+
     def __init__(self, state: TrainState, step: int, epoch: int, history: History) -> None:
         self.state, self.step, self.epoch, self.history = state, step, epoch, history
         self.should_stop = False
@@ -41,7 +43,7 @@ class Run:
     @state.setter
     def state(self, state: TrainState) -> None:
         self._state, self._is_shared = packed_of(state, "run.state"), True
-        self._shown: TrainState | None = state
+        self._shown = state
 
 
 def peek(run: Run) -> Packed:
