@@ -67,7 +67,7 @@ def test_the_update_does_not_grow_with_the_number_of_layers():
             ex.make_train_step(regress).lower(state, examples(4)).as_text().count("stablehlo.sqrt")
         )
 
-    assert roots(4) == roots(12) == 2
+    assert roots(4) == roots(12) == 3  # Two stacks, and the trial on the smaller one.
 
 
 def test_apply_gradients_is_one_optimiser_update():
