@@ -44,7 +44,17 @@ def test_imports_run_downward_only(package):
 
 # Each part of train/ imports only those before it.
 TRAIN = [
-    *("metrics", "decay", "state", "results", "rounding", "slices", "objective", "strategies"),
+    *(
+        "metrics",
+        "decay",
+        "state",
+        "results",
+        "rounding",
+        "slices",
+        "reports",
+        "objective",
+        "strategies",
+    ),
     *("stepper", "step", "evaluation", "estimate", "checkpoint", "loop"),
 ]
 

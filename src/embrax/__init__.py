@@ -2,6 +2,7 @@
 
 from embrax import nn
 from embrax.core.apply import apply
+from embrax.core.capture import capture
 from embrax.core.edit import cast, freeze, map_params, replace, to_device, unfreeze
 from embrax.core.errors import (
     ConfigError,
@@ -15,13 +16,14 @@ from embrax.core.errors import (
 from embrax.core.fields import buffer, param, skip
 from embrax.core.grad import Gradients, add_grads, grad, value_and_grad
 from embrax.core.lazy import lazy
-from embrax.core.lift import cond, remat, scan, vmap
+from embrax.core.lift import cond, remat, scan, vjp, vmap
 from embrax.core.mean import Mean, PerExample, Sum
 from embrax.core.module import Module
 from embrax.core.precision import autocast
 from embrax.core.query import buffers, is_initialized, num_params, params, trainable
 from embrax.core.replicas import REPLICA_AXIS, all_reduce
-from embrax.core.scope import next_key, update_buffer
+from embrax.core.scope import current_step, next_key, update_buffer
+from embrax.core.submodules import map_modules, modules
 from embrax.core.summary import summary
 from embrax.core.tie import tie
 from embrax.data import DataLoader, DistributedSampler
@@ -37,7 +39,7 @@ from embrax.train import metrics
 from embrax.train.checkpoint.file import load_state, save_state
 from embrax.train.decay import decay_mask
 from embrax.train.estimate import estimate
-from embrax.train.evaluation import evaluate
+from embrax.train.evaluation import evaluate, predict
 from embrax.train.loop import callbacks
 from embrax.train.loop.cache import use_compilation_cache
 from embrax.train.loop.fit import FitResult, fit
@@ -87,9 +89,11 @@ __all__ = [
     "buffer",
     "buffers",
     "callbacks",
+    "capture",
     "cast",
     "check_replicas",
     "cond",
+    "current_step",
     "decay_mask",
     "estimate",
     "evaluate",
@@ -104,14 +108,17 @@ __all__ = [
     "load_record",
     "load_state",
     "make_train_step",
+    "map_modules",
     "map_params",
     "metrics",
     "models",
+    "modules",
     "next_key",
     "nn",
     "num_params",
     "param",
     "params",
+    "predict",
     "reduce_grads",
     "reference_kernels",
     "remat",
@@ -133,5 +140,6 @@ __all__ = [
     "use_compilation_cache",
     "value_and_grad",
     "virtual_devices",
+    "vjp",
     "vmap",
 ]

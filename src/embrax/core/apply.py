@@ -62,9 +62,16 @@ class Outcome(NamedTuple):
     shard_dependent: bool
 
 
-def run(model: Node, fn: Callable[[Any], Any], key: Array | None, at: str = "") -> Outcome:
+def run(
+    model: Node,
+    fn: Callable[[Any], Any],
+    key: Array | None,
+    at: str = "",
+    step: Array | None = None,
+) -> Outcome:
     """Calls `fn` on a copy of the model that is bound to a new cell, with paths under `at`."""
     cell = Cell(key, {join(at, x.path): x.value for x in leaves(model) if x.kind == "buffer"})
+    cell.step = step
 
     def bind(path: str, node: Node) -> Node:
         owns_buffers = any(role.kind == "buffer" for _, _, role in members(node))

@@ -8,6 +8,7 @@ from embrax.core.errors import EmbraxError
 from embrax.core.lazy import NotInitializedError, not_initialized
 from embrax.core.naming import named
 from embrax.core.node import Node, leaves, modules, open_binding
+from embrax.core.taps import note_output
 
 E = TypeVar("E", bound=EmbraxError)
 
@@ -52,8 +53,11 @@ def locating(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            with named(self):
-                return call(self, *args, **kwargs)
+            with named(self) as is_outermost:
+                output = call(self, *args, **kwargs)
+                if is_outermost:
+                    note_output(self, output)
+                return output
         except EmbraxError as error:
             _locate(error, self)
             raise

@@ -25,6 +25,8 @@ class Frame:
 
     key: Array | None
     values: ChainMap[str, Array]
+    is_once: bool = True
+    """Whether the code is certain to run exactly once, unlike in a loop, a branch or a `vmap`."""
     trace: object = dataclasses.field(default_factory=trace_state)
     written: dict[str, Array] = dataclasses.field(default_factory=dict)
 
@@ -37,6 +39,8 @@ class Cell:
         self.frames = [Frame(key, ChainMap())]
         self.shard_dependent = False
         """Whether a buffer was written by a layer that does not look across replicas."""
+        self.step: Array | None = None
+        """The count of the train step that runs the pass."""
         self._salts: set[int] = set()
 
     @contextlib.contextmanager
@@ -102,6 +106,10 @@ class Cell:
 def current_cells() -> list[Cell]:
     """The open cells that the caller may use."""
     return [cell for cell in _open_cells.get() if cell.is_current]
+
+
+def running_step() -> Array | None:
+    return next((x.step for x in reversed(_open_cells.get()) if x.step is not None), None)
 
 
 class Binding(NamedTuple):

@@ -1,5 +1,6 @@
 """Checks of arguments and inputs, with errors that give the expected and the given value."""
 
+import importlib
 import numbers
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -52,3 +53,12 @@ def require_features(module: Node, input: Any, features: int, axis: int = -1) ->
 def require_module(function: str, model: object) -> None:
     if not isinstance(model, Node):
         raise ConfigError(f"{function} takes an ex.Module, but got {type(model).__name__}.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module.partition('.')[0]}. Install it, or embrax's extra [{extra}]."
+        ) from error

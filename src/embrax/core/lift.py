@@ -42,7 +42,8 @@ class _Lift:
             if key is not None and lane is not None:
                 key = jax.random.fold_in(key, lane)
             own = {path: value for (i, path), value in (carried or {}).items() if i == index}
-            cell.frames.append(Frame(key, cell.frames[-1].values.new_child(own)))
+            is_once = cell.frames[-1].is_once and lane is None and carried is None
+            cell.frames.append(Frame(key, cell.frames[-1].values.new_child(own), is_once))
         writes: Writes = {}
         try:
             yield writes
@@ -136,6 +137,30 @@ def remat(fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return output
 
     return lifted
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`jax.vjp`, for a gradient inside a loss. `fun` draws keys and updates buffers as usual.
+
+    >>> output, pull_back = vjp(jnp.square, jnp.array(3.0))
+    >>> float(pull_back(jnp.ones_like(output))[0])
+    6.0
+    """
+    lift = _Lift()
+
+    def body(*primals: Any) -> tuple[Any, tuple[Any, Writes]]:
+        with lift.body() as writes:
+            result = fun(*primals)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ConfigError(
+                f"has_aux=True needs an (output, aux) pair, but got {type(result).__name__}."
+            )
+        output, aux = result if has_aux else (result, None)
+        return output, (aux, writes)
+
+    output, pull_back, (aux, writes) = jax.vjp(body, *primals, has_aux=True)
+    lift.commit(writes)
+    return (output, pull_back, aux) if has_aux else (output, pull_back)
 
 
 def scan(

@@ -6,6 +6,7 @@ They stand in the jaxpr, so a nested `jit` hides none. Outside `marking` there a
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax
 from jax import Array
 from jax.interpreters import ad, batching, mlir
 
-from embrax.core.tracing import Primitive, as_program, inner_programs
+from embrax.core.tracing import Equation, Primitive, as_program, inner_programs, scan_operands
 
 BLOCKS_SCOPE = "blocks"
 """The named scope of a loop over layers, which unlike other loops cannot be one over examples."""
@@ -26,9 +27,21 @@ def marking() -> contextlib.AbstractContextManager[None]:
     return _marking(True)  # type: ignore[no-any-return]
 
 
+class Place(NamedTuple):
+    """Where a mark stands in a program, and the length and the turn of each loop around it."""
+
+    path: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()
+    turns: tuple[Array, ...] = ()
+
+    def at(self, number: int) -> "Place":
+        return self._replace(path=(*self.path, number))
+
+
 class Mark(NamedTuple):
     """A sum of `size` terms. A mean's `value` is `total / divisor`; a sum has no divisor."""
 
+    place: Place
     size: int
     value: Array
     total: Array
@@ -71,22 +84,52 @@ def suits_shards(traced: Any) -> bool:
 
 
 def run_marked(
-    traced: Any, substitute: Callable[[Mark], Array], *arrays: Array, enters_remat: bool = True
+    traced: Any, substitute: Callable[[Mark], Array], *arrays: Array, enters: bool = True
 ) -> list[Array]:
-    """Runs a jaxpr with `substitute(mark)` for each marked loss outside loops and branches."""
-    program = as_program(traced)
+    """Runs a jaxpr with `substitute(mark)` for each marked loss.
+
+    With `enters` that goes for those in a `checkpoint`, a `scan` or a `cond` too.
+    """
+    return _run(traced, substitute, Place(), enters, *arrays)
+
+
+def _run(traced: Any, substitute: Any, place: Place, enters: bool, *arrays: Array) -> list[Array]:
+    program, count = as_program(traced), itertools.count()
     values = dict(enumerate(arrays)) | program.constants
     for equation in program.equations:
         operands, params = [values[index] for index in equation.inputs], equation.params
+        inside = params.get("branches", [params.get("jaxpr")])
+        is_entered = enters and equation.name in ("remat2", "scan", "cond")
         if equation.name == _mark.name and len(operands) > 1:
-            results = [substitute(Mark(params["size"], *operands))]
-        elif equation.name == "remat2" and enters_remat and has_marked_losses(params["jaxpr"]):
-            inner = functools.partial(run_marked, params["jaxpr"], substitute)
-            results = jax.checkpoint(inner, policy=params["policy"])(*operands)
+            results = [substitute(Mark(place.at(next(count)), params["size"], *operands))]
+        elif is_entered and any(map(has_marked_losses, inside)):
+            results = _enter(equation, substitute, place.at(next(count)), operands)
         else:
             results = equation.run(*operands)
         values.update(zip(equation.outputs, results, strict=True))
     return [values[index] for index in program.outputs]
+
+
+def _enter(equation: Equation, substitute: Any, place: Place, operands: list[Array]) -> Any:
+    def runner(traced: Any, place: Place) -> Any:
+        return functools.partial(_run, traced, substitute, place, True)
+
+    params = equation.params
+    if equation.name == "remat2":
+        return jax.checkpoint(runner(params["jaxpr"], place), policy=params["policy"])(*operands)
+    if equation.name == "cond":
+        branches = [runner(x, place.at(i)) for i, x in enumerate(params["branches"])]
+        return jax.lax.switch(operands[0], branches, *operands[1:])
+    constants, init, xs = scan_operands(equation, operands)
+
+    def body(carry: Any, item: Any) -> Any:
+        inner = Place(place.path, (*place.lengths, params["length"]), (*place.turns, item[0]))
+        results = runner(params["jaxpr"], inner)(*constants, *carry, *item[1])
+        return results[: len(init)], results[len(init) :]
+
+    items = jax.numpy.arange(params["length"]), xs
+    carry, ys = jax.lax.scan(body, init, items, reverse=params["reverse"], unroll=params["unroll"])
+    return [*carry, *ys]
 
 
 def _batched(operands: Any, axes: Any, *, size: int, is_mapped: bool) -> Any:

@@ -1,12 +1,16 @@
 """Losses and metrics that can still be combined exactly with others."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from embrax.core.errors import ShapeError
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +41,9 @@ class Mean:
         """What a subclass reports in place of the mean, once all parts are merged."""
         return mean
 
+    def _check(self) -> None:
+        """Raises for what a compiled program could only note. The parts are NumPy's."""
+
     def __float__(self) -> float:
         return float(self.value)
 
@@ -54,10 +61,10 @@ class Sum(Mean):
 
     @property
     def value(self) -> Array:
-        return jnp.asarray(self.total)
+        return self._finish(jnp.asarray(self.total))
 
     def merge(self, other: Mean) -> "Sum":
-        return Sum(self.total + other.total)
+        return jax.tree.map(operator.add, self, other)  # type: ignore[no-any-return]
 
     def tree_flatten(self) -> tuple[tuple[Any], None]:
         return (self.total,), None
@@ -70,14 +77,45 @@ class Sum(Mean):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PerExample:
-    """A metric that `evaluate` gives back with one row for each example, in order."""
+    """A metric that comes back with one row for each example, in order."""
 
     values: Any
 
+    @property
+    def value(self) -> Any:
+        """What a step or an evaluation reports."""
+        return self.values
 
-def finished_on_host(mean: Mean) -> Any:
-    """The value of a mean or sum whose parts are NumPy's, in their own precision."""
-    if isinstance(mean, Sum):
-        return mean.total if np.ndim(mean.total) else float(mean.total)
+    def _flattened(self) -> "PerExample":
+        """A batch's rows, on the host, in the form in which batches are joined."""
+        return self
+
+    def _check(self) -> None:
+        """As for a `Mean`."""
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+def finished_on_host(parts: list[Any]) -> Any:
+    """The value of batches' means, sums or rows that NumPy holds, in their own precision."""
+    if isinstance(parts[0], PerExample):
+        whole = jax.tree.map(_joined, *(part._flattened() for part in parts))
+    else:
+        whole = functools.reduce(type(parts[0]).merge, parts)
+    whole._check()
     with np.errstate(all="ignore"):
-        return float(mean._finish(mean.total / mean.count))
+        if isinstance(whole, PerExample):
+            value = whole.value
+        else:
+            value = whole._finish(whole.total / (1 if isinstance(whole, Sum) else whole.count))
+    return float(value) if np.isscalar(value) or getattr(value, "shape", None) == () else value
+
+
+def _joined(*arrays: Any) -> Any:
+    if len(shapes := dict.fromkeys(x.shape[1:] for x in arrays)) > 1:
+        raise ShapeError(
+            f"its rows have the shape {' in one batch and '.join(map(str, list(shapes)[:2]))} in "
+            "another, so they make no one array. Reduce or pad them to one shape."
+        )
+    return np.concatenate(arrays)

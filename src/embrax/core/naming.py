@@ -37,16 +37,19 @@ def _path(module: Node, caller: _Caller | None) -> str:
 
 
 @contextlib.contextmanager
-def named(module: Node) -> Iterator[None]:
-    """Surrounds a module's call. One whose path is not known goes by its class."""
+def named(module: Node) -> Iterator[bool]:
+    """Surrounds a module's call. One whose path is not known goes by its class.
+
+    Yields false in a call that the module makes of itself, as through `super()`.
+    """
     caller = _caller.get()
     if "_layout" not in module.__dict__ or (caller and caller.module is module):
-        yield
+        yield False
         return
     path = _path(module, caller)
     token = _caller.set(_Caller(module, path))
     try:
         with jax.named_scope(path or type(module).__name__):
-            yield
+            yield True
     finally:
         _caller.reset(token)

@@ -7,6 +7,7 @@ import jax
 from embrax.core.fields import Role
 from embrax.core.node import (
     Leaf,
+    N,
     Node,
     children_of,
     layout_of,
@@ -31,6 +32,12 @@ def read_leaf(leaf: Leaf) -> Any:
             join(binding.path, leaf.name), value, layout_of(leaf.owner).training
         )
     return jax.lax.stop_gradient(value) if is_traced(value) and not leaf.trainable else value
+
+
+def with_own_ties_filled(node: N) -> N:
+    for alias, source in layout_of(node).ties:
+        node = _fill(node, alias, _find(node, source))
+    return node
 
 
 def read_field(node: Node, field: str) -> Any:
@@ -61,7 +68,7 @@ def _find(node: Node, path: str) -> Leaf:
     return Leaf(name, value, node, name, role)
 
 
-def _fill(node: Node, alias: str, source: Leaf) -> Node:
+def _fill(node: N, alias: str, source: Leaf) -> N:
     """Puts the source's leaf at `alias`, so that a submodule is whole when taken out alone."""
 
     def put(name: str, value: Any) -> Any:

@@ -8,7 +8,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.blame import blame
-from embrax.core.cell import Binding
+from embrax.core.cell import Binding, running_step
 from embrax.core.errors import ConfigError
 from embrax.core.node import Node, layout_of, map_items, members, open_binding
 from embrax.core.paths import is_under, join
@@ -31,6 +31,23 @@ def next_key(module: Node) -> Array:
     """A fresh random key for a layer's forward pass, under `apply`."""
     binding = _binding(module, "draws random numbers")
     return binding.cell.draw(binding.path)
+
+
+def current_step(model: Node) -> Array:
+    """Inside a loss, how many steps the state has taken: an int32 that is 0 in the first step.
+
+    `model` is the one that the loss was handed, or a layer of it.
+    """
+    if (
+        not isinstance(model, Node)
+        or open_binding(model) is None
+        or (step := running_step()) is None
+    ):
+        raise ConfigError(
+            "ex.current_step takes the model that a train step, or the validation of ex.fit, "
+            "hands to the loss. Elsewhere there is no step: pass state.step as an extra argument."
+        )
+    return step
 
 
 def is_frozen(module: Node, name: str) -> bool:

@@ -222,3 +222,17 @@ def _equation(eqn: Any, inputs: list[int], outputs: list[int], scopes: Any) -> E
     except TypeError:
         kind = object()
     return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run)
+
+
+def scan_operands(scan: Equation, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the first carry and the sliced arrays. What a scan slices loses an axis."""
+    body = getattr(scan.params["jaxpr"], "jaxpr", scan.params["jaxpr"])
+
+    def unsliced(arrays: Any, variables: Any) -> int:
+        return sum(
+            len(jax.typeof(x).shape) == v.aval.ndim for x, v in zip(arrays, variables, strict=True)
+        )
+
+    end = unsliced(operands, body.invars)
+    start = end - unsliced(jax.eval_shape(scan.run, *operands), body.outvars)
+    return operands[:start], operands[start:end], operands[end:]

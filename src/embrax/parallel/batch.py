@@ -11,14 +11,26 @@ from jax.sharding import Mesh
 
 from embrax.core.arrays import require_fits
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.node import Node, leaves
 from embrax.core.processes import exchange
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import by_rows, described
 from embrax.parallel.virtual import is_virtual, require_real
 
+_AS_EXTRA = "step(state, batch, value), or extra=(value,) for fit and evaluate"
+
 
 def _names(batch: Any) -> list[str]:
     return ["batch" + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
+
+
+def require_no_model(batch: Any) -> None:
+    for path, item in jax.tree.leaves_with_path(batch, lambda x: isinstance(x, Node)):
+        if isinstance(item, Node) and any(leaf.kind == "param" for leaf in leaves(item)):
+            raise ShapeError(
+                f"batch{jax.tree_util.keystr(path)} is a model, whose weights would be split by "
+                f"rows across devices and slices. Pass it as an extra argument: {_AS_EXTRA}."
+            )
 
 
 def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
@@ -40,16 +52,20 @@ def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
             if leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu":
                 require_fits(leaf, _names(batch)[index])
         if not leaf.ndim:
+            require_no_model(batch)
             raise ShapeError(
                 f"{_names(batch)[index]} is a scalar, but each leaf of a batch is an array with "
-                "one row for each example. Convert a list with np.asarray, and repeat a scalar."
+                "one row for each example. Convert a list with np.asarray. Pass a scalar or a key "
+                f"as an extra argument: {_AS_EXTRA}."
             )
     rows = arrays[0].shape[0]
     if any(leaf.shape[0] != rows for leaf in arrays):
+        require_no_model(batch)
         sizes = (f"{name} has {len(x)}" for name, x in zip(_names(batch), arrays, strict=True))
         raise ShapeError(
             f"The leaves of a batch must have the same number of rows, but {', '.join(sizes)}. "
-            "Put the examples on the first axis of each."
+            "Put the examples on the first axis of each. Pass what is the same for all examples as "
+            f"an extra argument: {_AS_EXTRA}."
         )
     if not rows and not may_be_empty:
         raise _empty()

@@ -20,14 +20,19 @@ if sys.platform != "win32":
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+def is_url(path: PathLike) -> bool:
+    """`Path` merges a URL's two slashes, so one is enough."""
+    return bool(re.match(r"[A-Za-z][\w+.-]+:/", str(path)))
+
+
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         given = repr(path) if isinstance(path, str) else type(path).__name__
         raise ConfigError(f"path must be the name of a file, as a str or Path, but got {given}.")
-    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # Path has already merged the slashes.
+    if is_url(path):
         raise ConfigError(
-            f"{path} is a URL, but embrax takes local paths only. Mount the bucket, or use a "
-            "local path and copy the files."
+            f"{path} is a URL, but this takes local paths only. Mount the bucket, or copy the "
+            "files. For checkpoints, fit takes a URL as a str with checkpoint_format='orbax'."
         )
     return Path(os.path.expanduser(path))
 

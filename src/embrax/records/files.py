@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 from embrax.core.errors import RecordError
-from embrax.records.container import MODEL_PREFIX, RUN_KEY, open_tensors
+from embrax.records.container import MODEL_PREFIX, RUN_KEY, TensorFile, open_tensors
 from embrax.records.foreign import open_torch, open_zip
 from embrax.records.header import unique_keys
 from embrax.records.sniff import sniff
@@ -46,8 +46,34 @@ class _Gathered(Source):
         return source.read(key)
 
 
+class _Checkpoint(_Gathered):
+    """A training run's model. Its header names other sets of weights, such as an average.
+
+    Each is a list of the prefixes of tensors, in which a later one's replace an earlier one's.
+    """
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file, self._named = file, json.loads(file.metadata[RUN_KEY]).get("sets", {})
+        super().__init__(file.label, self._under([MODEL_PREFIX], ""), file.classes)
+
+    def _under(self, prefixes: list[str], new: str) -> dict[str, tuple[Source, str]]:
+        keys = ((x, key) for x in prefixes for key in self._file.shapes if key.startswith(x))
+        return {new + key.removeprefix(x): (self._file, key) for x, key in keys}
+
+    def chosen(self, prefix: str) -> Source:
+        if prefix[:-1] in self._named:
+            return _Gathered(self.label, self._under(self._named[prefix[:-1]], prefix), {})
+        if self._named and not self.shapes:
+            raise RecordError(
+                f"{self.label} holds several models: {', '.join(self._named)}. Name one as prefix=."
+            )
+        return self
+
+
 def one_set(source: Source, prefix: str) -> Source:
     """Of a file's several sets of weights, the one that `prefix` names, or else the usual one."""
+    if isinstance(source, _Checkpoint):
+        return source.chosen(prefix)
     if not source.sets:
         return source
     named = next((name for name in source.sets if prefix.startswith(name)), None)
@@ -91,10 +117,7 @@ def _open_file(path: Path, stack: contextlib.ExitStack) -> Source:
     file = stack.enter_context(open_tensors(path))
     if RUN_KEY not in file.metadata:
         return file
-    keys = [key for key in file.shapes if key.startswith(MODEL_PREFIX)]
-    return _Gathered(
-        file.label, {x.removeprefix(MODEL_PREFIX): (file, x) for x in keys}, file.classes
-    )
+    return _Checkpoint(file)
 
 
 def _read_index(index: Path) -> dict[str, str]:

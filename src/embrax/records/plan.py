@@ -87,7 +87,8 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
         if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
             fills.setdefault(name, (leaf, []))
     if options.check_types:
-        faults += _class_faults(class_names(model), move_classes(source.classes, names))
+        changed = class_faults(class_names(model), move_classes(source.classes, names))
+        faults += [("class", f"{x}  (if that is meant, pass check_types=False)") for x in changed]
 
     mismatch = Mismatch(
         missing={
@@ -120,10 +121,9 @@ def _other_settings(source: Source, names: dict[str, str], targets: dict[str, Le
     return []
 
 
-def _class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[tuple[str, str]]:
-    hint = "  (if that is meant, pass check_types=False)"
+def class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[str]:
     return [
-        ("class", f"{path} is {name} in the model, {theirs[path]} in the record{hint}")
+        f"{path} is {name} in the model, {theirs[path]} in the record"
         for path, name in mine.items()
         if path and theirs.get(path, name) != name and not {name, theirs[path]} <= _CONTAINERS
     ]

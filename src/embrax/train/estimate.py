@@ -83,6 +83,7 @@ def estimate(
     strategy: Strategy | None = None,
     *,
     master_weights: bool = True,
+    extra: tuple[Any, ...] = (),
     **step_options: Any,
 ) -> Estimate:
     """Compiles the train step of a model that may be lazy, and reports each device's memory.
@@ -98,7 +99,7 @@ def estimate(
         return TrainState.create(model, optimizer, jax.random.key(0), master_weights=master_weights)
 
     state = packed_of(jax.eval_shape(create, rebuild(model, _described)), "ex.estimate")
-    program, arguments = stepper.describe(state, batch)
+    program, arguments = stepper.describe(state, batch, extra)
     state_bytes = sum(
         math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
         for x in jax.tree.leaves(arguments[1:3])

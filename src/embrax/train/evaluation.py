@@ -1,8 +1,9 @@
-"""Exact metrics over a data set."""
+"""Exact metrics, and outputs, over a data set."""
 
 import collections
 import contextlib
 import hashlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,22 +15,26 @@ from jax.typing import DTypeLike
 from embrax.core import precision
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.marks import Mark, marking, run_marked
-from embrax.core.mean import Mean, PerExample, finished_on_host
+from embrax.core.mean import Mean, PerExample, Sum, finished_on_host
 from embrax.core.module import Module
 from embrax.core.node import leaves
 from embrax.core.processes import checksum, exchange
 from embrax.core.query import require_initialized
 from embrax.data import DataLoader
 from embrax.data.loader import aside, order_of, own_copy
-from embrax.parallel.batch import Rows, place_batch
+from embrax.kernels.rewrite.options import compiler_options, is_tuned_for_cpu
+from embrax.kernels.rewrite.replay import run_rewritten
+from embrax.parallel.batch import Rows, place_batch, require_no_model
 from embrax.parallel.devices import replicated
+from embrax.parallel.extras import Extras, as_extra
 from embrax.parallel.virtual import require_real
-from embrax.train.results import as_mean, call_loss, read_loss, read_metrics
+from embrax.train.results import as_result, call_loss, read_metrics
 from embrax.train.strategies.engines import constrain_rows
 from embrax.train.strategies.placement import warn_of_undone_splits
 from embrax.train.strategies.protocol import Strategy, require_strategy
 
 _IN_FLIGHT, _KEPT = 8, 16
+_OUTPUT = "the output"
 _compiled: dict[Any, Any] = {}
 
 
@@ -43,21 +48,25 @@ def _weighed(results: Callable[[], dict[str, Any]], rows: int) -> dict[str, Any]
         counted.extend([mark] if mark.divisor is not None else [])
         return mark.value
 
-    def weigh(value: Any) -> Any:
-        if isinstance(value, PerExample):
-            if jnp.shape(value.values)[:1] != (rows,):
-                raise ShapeError(
-                    f"ex.PerExample needs a row for each of the batch's {rows} examples, "
-                    f"but got shape {jnp.shape(value.values)}."
-                )
-            return value
+    def weigh(name: str, value: Any) -> Any:
         own = next((Mean(x.total, x.divisor) for x in counted if x.value is value), value)
-        mean, is_empty = as_mean(own, rows), sum((x.divisor == 0).sum() for x in counted) > 0
+        mean, is_empty = (
+            as_result(name, own, rows),
+            sum((x.divisor == 0).sum() for x in counted) > 0,
+        )
+        if isinstance(mean, PerExample | Sum):
+            return mean
         is_void = is_empty & jnp.isnan(mean.total)
         return jax.tree.map(lambda part: jnp.where(is_void, 0, part), mean)
 
-    values = run_marked(traced, note, enters_remat=False)
-    return {k: weigh(x) for k, x in jax.tree.unflatten(jax.tree.structure(shapes), values).items()}
+    values = run_marked(traced, note, enters=False)
+    return {
+        k: weigh(k, x) for k, x in jax.tree.unflatten(jax.tree.structure(shapes), values).items()
+    }
+
+
+Reader = Callable[[Any], dict[str, Any]]
+"""Names the parts of a function's result."""
 
 
 class Measurer:
@@ -66,9 +75,9 @@ class Measurer:
     Only a program that comes out the same to the letter is not compiled again.
     """
 
-    def __init__(self, fn: Callable[..., Any], strategy: Strategy | None, is_loss: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], strategy: Strategy | None, read: Reader) -> None:
         require_strategy(strategy)
-        self.strategy, self.is_loss, self._fn = strategy, is_loss, fn
+        self.strategy, self._read, self._fn = strategy, read, fn
         self._programs: dict[Any, Any] = {}
 
     def __call__(self, rows: Rows, *arguments: Any) -> dict[str, Any]:
@@ -81,24 +90,35 @@ class Measurer:
         return jax.tree.unflatten(results, program(constants, arrays))  # type: ignore[no-any-return]
 
     def _compile(self, rows: Rows, arguments: Any, places: Any) -> Any:
-        strategy, read = self.strategy, read_loss if self.is_loss else read_metrics
+        strategy = self.strategy
         mesh, axes = (strategy.mesh, strategy.batch_axes) if strategy else (None, ())
+        held = replicated(mesh) if mesh else next(filter(None, places), None)
+        on_cpu = is_tuned_for_cpu(held)
 
-        def results(model: Module, batch: Any, index: Any) -> Any:
-            batch = constrain_rows(mesh, axes, rows.unpadded(batch))
+        def results(model: Module, batch: Any, extra: Any, index: Any, step: Any) -> Any:
+            if mesh is not None and mesh.size > 1:
+                require_no_model(batch)
+            given = constrain_rows(mesh, axes, rows.unpadded(batch)), *extra
             key = jax.random.fold_in(jax.random.key(0), index)
-            return _weighed(lambda: read(call_loss(model, self._fn, batch, key).output), rows.total)
+            return _weighed(
+                lambda: self._read(call_loss(model, self._fn, given, key, step).output), rows.total
+            )
 
         traced, shapes = jax.make_jaxpr(results, return_shape=True)(*arguments)
 
-        def evaluate_batch(constants: Any, arrays: Any) -> Any:
+        def run(constants: Any, arrays: Any) -> Any:
             return jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays)
 
-        constants = list(traced.consts)
-        program = jax.jit(evaluate_batch, out_shardings=mesh and replicated(mesh))
+        def evaluate_batch(*operands: Any) -> Any:
+            return run_rewritten(run, *operands) if on_cpu else run(*operands)
+
+        constants, options = list(traced.consts), compiler_options(traced) if on_cpu else None
+        program = jax.jit(
+            evaluate_batch, out_shardings=mesh and replicated(mesh), compiler_options=options
+        )
         if not traced.effects:  # A callback's Python code is no part of the text.
             text = program.lower(constants, jax.tree.leaves(arguments)).as_text()
-            key = hashlib.blake2b(text.encode()).digest(), mesh, places
+            key = hashlib.blake2b(text.encode()).digest(), mesh, places, on_cpu
             program = program if "callback" in text else _compiled.pop(key, program)
             _compiled[key] = program
             for oldest in list(_compiled)[:-_KEPT]:
@@ -114,10 +134,15 @@ def _placed(model: Module, strategy: Strategy) -> Module:
 
 
 def measure(
-    model: Module, program: Measurer, batches: Iterable[Any], autocast: DTypeLike | None
+    model: Module,
+    program: Measurer,
+    batches: Iterable[Any],
+    autocast: DTypeLike | None,
+    extra: tuple[Any, ...],
+    step: Any = None,
 ) -> dict[str, Any]:
-    require_initialized("ex.evaluate", model)
-    strategy, is_loss = program.strategy, program.is_loss
+    """`step` is that of the run that `fit` validates, whose processes are known to agree."""
+    strategy = program.strategy
     mesh = None if strategy is None else strategy.mesh
     require_real(mesh)
     require_batches("batches", batches, strategy)
@@ -127,29 +152,29 @@ def measure(
         exchange(
             "starting to evaluate",
             model=", ".join(arrays),
-            weights_checksum=None if is_loss else checksum(model),
+            weights_checksum=checksum(model) if step is None else None,
             loader_settings_and_seed=isinstance(batches, DataLoader) and order_of(batches),
         )
     model = model.eval() if strategy is None else _placed(model.eval(), strategy)
-    totals: dict[str, Mean] = {}
-    per_example: dict[str, list[Any]] = collections.defaultdict(list)
+    extra = extra and Extras(mesh).place(extra)
+    parts: dict[str, list[Any]] = collections.defaultdict(list)
     pending: collections.deque[dict[str, Any]] = collections.deque()
 
     def collect(keep: int) -> None:
         while len(pending) > keep:
             for name, found in pending.popleft().items():
                 if isinstance(found, PerExample):
-                    per_example[name].append(np.asarray(found.values))
+                    parts[name].append(jax.tree.map(np.asarray, found))
                 else:  # float32 would lose whole examples once a total passes 2**24.
                     mean = jax.tree.map(lambda x: np.asarray(x, np.float64), found)
-                    totals[name] = totals[name].merge(mean) if name in totals else mean
+                    parts[name] = [parts[name][0].merge(mean) if parts[name] else mean]
 
     seen = 0
     with aside(batches) if isinstance(batches, DataLoader) else contextlib.nullcontext():
         for seen, batch in enumerate(batches, 1):
             batch, rows = place_batch(own_copy(batch, batches), mesh, "evaluating a batch")
             with precision.autocast(half):
-                pending.append(program(rows, model, batch, np.uint32(seen)))
+                pending.append(program(rows, model, batch, extra, np.uint32(seen), step))
             collect(_IN_FLIGHT)
     collect(0)
     if mesh is not None and mesh.is_multi_process:
@@ -159,8 +184,14 @@ def measure(
             "There are no batches to evaluate. Pass a loader or a list that holds some, "
             "not an iterator that is used up."
         )
-    found = {name: np.concatenate(parts) for name, parts in per_example.items()}
-    return {name: finished_on_host(mean) for name, mean in totals.items()} | found
+    return {name: _finished(name, found) for name, found in parts.items()}
+
+
+def _finished(name: str, parts: list[Any]) -> Any:
+    try:
+        return finished_on_host(parts)
+    except ShapeError as error:
+        raise type(error)(f"In {name}, {error}") from None
 
 
 def require_batches(name: str, batches: Any, strategy: Strategy | None) -> None:
@@ -180,19 +211,44 @@ def require_batches(name: str, batches: Any, strategy: Strategy | None) -> None:
 
 def evaluate(
     model: Module,
-    metric_fn: Callable[[Any, Any], Any],
+    metric_fn: Callable[..., Any],
     batches: Iterable[Any],
     strategy: Strategy | None = None,
     *,
     autocast: DTypeLike | None = None,
+    extra: tuple[Any, ...] = (),
 ) -> dict[str, Any]:
     """The metrics of `model.eval()` over all batches, each sample counted once.
 
-    `metric_fn(model, batch)` returns a dict of scalar means, per-example arrays or `Mean`s,
+    `metric_fn(model, batch, *extra)` returns a dict of scalar means, per-example arrays or `Mean`s,
     which are averaged, and of `Sum`s and `PerExample`s, which keep their shapes.
     A `DataLoader` is read from its first batch, and left where it was. `autocast` is as for
     `make_train_step`.
     """
+    require_initialized("ex.evaluate", model)
     if not callable(metric_fn):
         raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
-    return measure(model, Measurer(metric_fn, strategy, False), batches, autocast)
+    program = Measurer(metric_fn, strategy, read_metrics)
+    return measure(model, program, batches, autocast, as_extra(extra))
+
+
+def predict(
+    model: Module,
+    batches: Iterable[Any],
+    fn: Callable[..., Any] | None = None,
+    strategy: Strategy | None = None,
+    *,
+    autocast: DTypeLike | None = None,
+    extra: tuple[Any, ...] = (),
+) -> Any:
+    """The outputs of `model.eval()` for every sample, in order, as NumPy arrays.
+
+    `fn(model, batch, *extra)` replaces `model(batch, *extra)`. It may give any pytree of arrays
+    that have a row for each example. The other arguments are those of `evaluate`.
+    """
+    require_initialized("ex.predict", model)
+    fn = operator.call if fn is None else fn
+    if not callable(fn):
+        raise ConfigError(f"fn must be a function of (model, batch), but got {fn!r}.")
+    program = Measurer(fn, strategy, lambda output: {_OUTPUT: PerExample(output)})
+    return measure(model, program, batches, autocast, as_extra(extra))[_OUTPUT]

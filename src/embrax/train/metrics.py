@@ -1,6 +1,10 @@
-"""Metrics that average exactly over devices and batches."""
+"""Metrics that are exact over devices and batches.
+
+A compiled program cannot raise, so there a bad label makes a count NaN, and `evaluate` raises.
+"""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +14,56 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.mean import Mean
+from embrax.core.mean import Mean, PerExample, Sum
 from embrax.core.tracing import is_traced
 
-__all__ = ["accuracy", "perplexity", "top_k_accuracy"]
+__all__ = ["accuracy", "auc", "f1", "perplexity", "precision", "recall", "top_k_accuracy"]
+
+_AVERAGES = "macro", "micro", "weighted", "binary", None
+_RANGE = "Number the classes from 0, and mark the rest with ignore_index."
 
 
-def _labelled(logits: Array, target: Array, ignore_index: int) -> tuple[Array, Array, Array, Array]:
-    """The logits, each label's own logit (NaN for a bad label), the labels, and which count."""
+def _namespace(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _require_in_range(has_bad_label: Any) -> None:
+    if has_bad_label:
+        raise IndexRangeError(f"a label is out of range for the classes. {_RANGE}")
+
+
+def _labels(target: Array, classes: int, ignore_index: int) -> tuple[Array, Array, Array]:
+    """The labels, which of them count, and which are out of range."""
+    if not jnp.issubdtype(target.dtype, jnp.integer) and target.dtype != bool:
+        raise ShapeError(f"target must hold integer class labels, but has dtype {target.dtype}.")
+    target = target.astype(int)
+    counted = target != ignore_index
+    is_bad = counted & ((target < 0) | (target >= classes))
+    if not is_traced(is_bad) and is_bad.any():
+        raise IndexRangeError(
+            f"target holds the label {target[is_bad][0]}, but there are {classes} classes. {_RANGE}"
+        )
+    return target, counted, is_bad
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OverLabels(Mean):
+    def _check(self) -> None:
+        _require_in_range(np.isnan(self.count))
+
+
+def _labelled(logits: Array, target: Array, ignore_index: int) -> tuple[Array, ...]:
+    """The logits, each label's own logit, the labels, which count, and how many do."""
     logits, target = widen(as_array(logits, "logits")), as_array(target, "target")
     if not logits.ndim or logits.shape[:-1] != target.shape:
         raise ShapeError(
             "A metric takes logits (..., classes) and a target (...), "
             f"but got {logits.shape} and {target.shape}."
         )
-    if not jnp.issubdtype(target.dtype, jnp.integer):
-        raise ShapeError(f"target must hold integer class labels, but has dtype {target.dtype}.")
-    target = target.astype(int)
-    counted = target != ignore_index
-    is_bad = counted & ((target < 0) | (target >= logits.shape[-1]))
-    if not is_traced(is_bad) and is_bad.any():
-        raise IndexRangeError(
-            f"target holds the label {target[is_bad][0]}, but there are {logits.shape[-1]} "
-            "classes. Number them from 0, and mark the rest with ignore_index."
-        )
+    target, counted, is_bad = _labels(target, logits.shape[-1], ignore_index)
     own = jnp.take_along_axis(logits, target[..., None], -1, mode="clip")[..., 0]
-    return logits, jnp.where(is_bad, jnp.nan, own), target, counted
+    return logits, own, target, counted, jnp.where(is_bad.any(), jnp.nan, counted.sum())
 
 
 def top_k_accuracy(logits: Array, target: Array, k: int = 5, *, ignore_index: int = -100) -> Mean:
@@ -43,13 +71,13 @@ def top_k_accuracy(logits: Array, target: Array, k: int = 5, *, ignore_index: in
 
     Shapes: logits `(..., classes)`, target `(...)`. NaN logits give NaN.
     """
-    logits, own, target, counted = _labelled(logits, target, ignore_index)
+    logits, own, target, counted, count = _labelled(logits, target, ignore_index)
     if require_positive("k", k) > logits.shape[-1]:
         raise ConfigError(f"k must be at most the {logits.shape[-1]} classes, but got {k}.")
     is_lower = jax.lax.broadcasted_iota(target.dtype, logits.shape, target.ndim) < target[..., None]
     ahead = (logits > own[..., None]) | ((logits == own[..., None]) & is_lower)
     hits = jnp.where(jnp.isnan(own) | jnp.isnan(logits).any(-1), jnp.nan, ahead.sum(-1) < k)
-    return Mean(jnp.where(counted, hits, 0).sum(), counted.sum())
+    return _OverLabels(jnp.where(counted, hits, 0).sum(), count)
 
 
 def accuracy(logits: Array, target: Array, *, ignore_index: int = -100) -> Mean:
@@ -63,13 +91,157 @@ def accuracy(logits: Array, target: Array, *, ignore_index: int = -100) -> Mean:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Perplexity(Mean):
+class _Perplexity(_OverLabels):
     def _finish(self, mean: Array) -> Array:
-        return jnp.exp(mean) if isinstance(mean, jax.Array) else np.exp(mean)
+        return _namespace(mean).exp(mean)  # type: ignore[no-any-return]
 
 
 def perplexity(logits: Array, target: Array, *, ignore_index: int = -100) -> Mean:
     """The exponential of the mean cross-entropy over all tokens, taken after averaging."""
-    logits, own, _, counted = _labelled(logits, target, ignore_index)
+    logits, own, _, counted, count = _labelled(logits, target, ignore_index)
     losses = jax.nn.logsumexp(logits, -1) - own
-    return _Perplexity(jnp.where(counted, losses, 0).sum(), counted.sum())
+    return _Perplexity(jnp.where(counted, losses, 0).sum(), count)
+
+
+@jax.tree_util.register_pytree_node_class
+class _ByClass(Sum):
+    """For each class its hits, its predictions and its labels. The score is hits over a mix."""
+
+    score: tuple[float, str | None]
+    """The labels' share in that mix, and how classes are averaged."""
+
+    def __init__(self, counts: Any, score: tuple[float, str | None]) -> None:
+        super().__init__(counts)
+        object.__setattr__(self, "score", score)
+
+    def _finish(self, counts: Array) -> Any:
+        xp, (share, average) = _namespace(counts), self.score
+        hits, predicted, labelled = counts.sum(1, keepdims=True) if average == "micro" else counts
+        divisor = share * labelled + (1 - share) * predicted
+        scores = hits / xp.where(divisor == 0, 1, divisor)
+        if average is None or average == "binary":
+            return scores if average is None else scores[1]
+        weights = labelled if average == "weighted" else predicted + labelled > 0
+        return (scores * weights).sum() / weights.sum()
+
+    def _check(self) -> None:
+        _require_in_range(np.isnan(self.total[2]).any())
+
+    def tree_flatten(self) -> tuple[tuple[Any], Any]:
+        return (self.total,), self.score
+
+    @classmethod
+    def tree_unflatten(cls, score: Any, children: Any) -> "_ByClass":
+        return cls(children[0], score)
+
+
+def _by_class(
+    logits: Array, labels: Array, share: float, average: str | None, ignore_index: int
+) -> Sum:
+    logits, _, labels, counted, count = _labelled(logits, labels, ignore_index)
+    classes, guess = logits.shape[-1], logits.argmax(-1)
+    if average not in _AVERAGES:
+        raise ConfigError(f"average must be one of {_AVERAGES}, but got {average!r}.")
+    if classes < 2 or (average == "binary" and classes > 2):
+        raise ShapeError(
+            f"average={average!r} cannot score logits for {classes} classes. 'binary' takes two, "
+            "and the others two or more. Make a single logit z into jnp.stack([0 * z, z], -1)."
+        )
+
+    def tally(which: Array, chosen: Array) -> Array:
+        return jnp.zeros(classes, int).at[which].add(chosen, mode="drop").astype(logits.dtype)
+
+    has_nan = (counted & jnp.isnan(logits).any(-1)).any()
+    hits = jnp.where(has_nan, jnp.nan, tally(labels, counted & (guess == labels)))
+    counts = hits, tally(guess, counted), tally(labels, counted) + 0 * count
+    return _ByClass(jnp.stack(counts), (share, average))
+
+
+def f1(
+    logits: Array, labels: Array, average: str | None = "macro", *, ignore_index: int = -100
+) -> Sum:
+    """The harmonic mean of precision and recall, of the classes with the largest logit.
+
+    Shapes: logits `(..., classes)`, labels `(...)`. `average` is `"macro"` (over the classes that
+    are labelled or predicted), `"weighted"` (by their labels), `"micro"`, `"binary"` (class 1's
+    score) or `None` (every class's). A score that would divide by 0 is 0.
+
+    >>> float(f1(jnp.eye(3)[jnp.array([0, 1, 1, 1])], jnp.array([0, 0, 0, 1])))
+    0.5
+    """
+    return _by_class(logits, labels, 0.5, average, ignore_index)
+
+
+def precision(
+    logits: Array, labels: Array, average: str | None = "macro", *, ignore_index: int = -100
+) -> Sum:
+    """The share of a class's predictions that are right. The arguments are those of `f1`."""
+    return _by_class(logits, labels, 0, average, ignore_index)
+
+
+def recall(
+    logits: Array, labels: Array, average: str | None = "macro", *, ignore_index: int = -100
+) -> Sum:
+    """The share of a class's labels that are predicted. The arguments are those of `f1`."""
+    return _by_class(logits, labels, 1, average, ignore_index)
+
+
+_IGNORED, _BAD = -1, -2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Ranking(PerExample):
+    """`values` has scores `(..., columns)`, and labels. A single column is class 1's."""
+
+    def _flattened(self) -> "_Ranking":
+        scores, labels = self.values
+        return _Ranking((scores.reshape(-1, scores.shape[-1]), labels.ravel()))
+
+    @property
+    def value(self) -> Any:
+        scores, labels = self._flattened().values
+        xp, counted, areas = _namespace(scores), labels >= 0, []
+        for label, column in enumerate(scores.T, scores.shape[1] == 1):
+            is_own, is_other = labels == label, counted & (labels != label)
+            others = xp.sort(xp.where(is_other, column, np.nan))  # NaN sorts last.
+            below = sum(xp.searchsorted(others, column, side) for side in ("left", "right")) / 2
+            areas.append(xp.where(is_own, below / is_other.sum(), 0).sum() / is_own.sum())
+        is_void = (counted & xp.isnan(scores).any(1)).any() | (labels == _BAD).any()
+        return xp.where(is_void | self._are_logits(), np.nan, sum(areas) / len(areas))
+
+    def _are_logits(self) -> Any:
+        scores, labels = self.values
+        return (scores.shape[-1] > 1) & ((labels >= 0) & (abs(scores.sum(-1) - 1) > 0.02)).any()
+
+    def _check(self) -> None:
+        _require_in_range((self.values[1] == _BAD).any())
+        if self._are_logits():
+            raise ShapeError(
+                "scores for several classes must be probabilities. Pass jax.nn.softmax(logits)."
+            )
+
+
+def auc(scores: Array, labels: Array, *, ignore_index: int = -100) -> PerExample:
+    """The area under the ROC curve: how often a 1 scores above a 0, with a tie counting half.
+
+    `scores` has the labels' shape. Or it holds probabilities `(..., classes)`, and the areas of
+    each class against the rest are averaged. It is NaN if a class has no example.
+
+    >>> float(auc(jnp.array([0.1, 0.4, 0.4, 0.8]), jnp.array([0, 0, 1, 1])))
+    0.875
+    """
+    scores, labels = widen(as_array(scores, "scores")), as_array(labels, "labels")
+    columns = scores[..., None] if scores.shape == labels.shape else scores
+    if not labels.ndim or columns.shape[:-1] != labels.shape:
+        raise ShapeError(
+            "auc takes labels (N, ...), and scores of that shape or (N, ..., classes), "
+            f"but got scores {scores.shape} and labels {labels.shape}."
+        )
+    if jnp.issubdtype(labels.dtype, jnp.floating):  # As a binary cross-entropy takes them.
+        labels = jnp.where(labels == labels.round(), labels, _BAD).astype(int)
+    labels, counted, is_bad = _labels(labels, max(2, columns.shape[-1]), ignore_index)
+    ranking = _Ranking((columns, jnp.where(is_bad, _BAD, jnp.where(counted, labels, _IGNORED))))
+    if not any(map(is_traced, ranking.values)):
+        ranking._check()
+    return ranking

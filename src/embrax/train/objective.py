@@ -10,16 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.core.apply import map_modules
 from embrax.core.arrays import is_floating, is_half, widen
+from embrax.core.errors import warn
 from embrax.core.gradient_sums import with_wide_sums
 from embrax.core.marks import has_marked_losses, marking, suits_shards
-from embrax.core.mean import Mean, Sum
+from embrax.core.mean import Mean, PerExample, Sum
+from embrax.core.node import Leaf, rebuild
 from embrax.core.precision import autocast, noting_targets
 from embrax.kernels.loops import fast_scan
 from embrax.kernels.rewrite.replay import run_rewritten
-from embrax.train.results import as_mean, call_loss, read_loss
+from embrax.train.results import Scattered, as_result, call_loss, read_loss
 from embrax.train.rounding import TargetWatch
-from embrax.train.slices import Slope, slopes_of, weighed
+from embrax.train.slices import Slopes, slopes_of, weighed
 from embrax.train.state.structure import Structure
 
 
@@ -51,15 +54,23 @@ class Objective:
     structure: Structure
     precision: Precision
     fixed: tuple[Array, ...]
+    extra: tuple[Any, ...]
+    step: Array
     key: Array
     loss_scale: Array | None
     on_cpu: bool
     """Whether the program is certain to be compiled for the CPU."""
+    places: Array | None = None
+    """Where each of a shard's rows stands in the whole batch."""
+    total_rows: int = 0
 
     def _cast(self, array: Array, stored: Any = None) -> Array:
         """`array` in the `compute_dtype`, or else a master weight in its `stored` dtype."""
         dtype = stored if self.precision.compute_dtype is None else self.precision.compute_dtype
         return array.astype(dtype) if dtype is not None and is_floating(array) else array
+
+    def _cast_param(self, leaf: Leaf) -> Any:
+        return self._cast(leaf.value) if leaf.kind == "param" else leaf.value
 
     def forward(
         self, weights: Any, buffers: Any, batch: Any, key: Array, notes: list[bool] | None = None
@@ -70,13 +81,14 @@ class Objective:
         fixed = [self._cast(x) if entry.is_param else x for entry, x in pairs]
         by_path = structure.by_path(list(map(self._cast, weights, structure.stack_dtypes)))
         model, cast = structure.model(by_path, buffers, fixed), jax.tree.map(self._cast, batch)
+        extra = map_modules(lambda other: rebuild(other, self._cast_param), self.extra)
         with autocast(self.precision.autocast), noting_targets() as targets:
-            outcome = call_loss(model, self.loss_fn, cast, key)
+            outcome = call_loss(model, self.loss_fn, (cast, *extra), key, self.step)
         if self.precision.compute_dtype is not None:
             self.precision.watch.note(batch, targets)
         if notes is not None:
             notes.append(outcome.shard_dependent)
-        metrics = {k: as_mean(x, _rows(batch)) for k, x in read_loss(outcome.output).items()}
+        metrics = {k: as_result(k, x, _rows(batch)) for k, x in read_loss(outcome.output).items()}
         pairs = zip(structure.buffers, buffers, strict=True)
         written = tuple(outcome.written.get(entry.path, x) for entry, x in pairs)
         return Forward(metrics.pop("loss"), metrics, written)
@@ -91,7 +103,9 @@ class Objective:
         traced = jax.make_jaxpr(lambda: self._marked(weights, buffers, shard, self.key, notes))()
         return suits_shards(traced) and not any(notes)
 
-    def _gradient(self, forward: Callable[[Any], Forward], weights: Any, axis: str | None) -> Any:
+    def _gradient(
+        self, forward: Callable[[Any], Forward], weights: Any, axis: str | None, places: Array
+    ) -> Any:
         """This device's part of the gradient of one mean, the pass, and that mean's count."""
 
         def scaled_loss(weights: Any) -> tuple[Array, Any]:
@@ -109,8 +123,11 @@ class Objective:
         )
         scale = self.loss_scale
         grads = tuple(widen(g) if scale is None else widen(g) / scale for g in grads)
-        means = jax.tree.map(lambda x: widen(jnp.asarray(x)), found[:2])
-        return grads, Forward._make((*means, found.buffers)), count
+        metrics = {
+            name: Scattered.of(x, places, self.total_rows) if isinstance(x, PerExample) else x
+            for name, x in found.metrics.items()
+        }
+        return grads, found._replace(metrics=metrics), count
 
     def gradients(
         self,
@@ -127,15 +144,16 @@ class Objective:
         """
         sizes = [size for size in sizes if size]
         batch = jax.tree.map(lambda x: x[: sum(sizes)], batch)
+        places = jnp.arange(sum(sizes)) if self.places is None else self.places[: sum(sizes)]
         if len(sizes) == 1:
             rest = buffers, constrain(batch), self.key
-            return self._gradient(lambda x: self.forward(x, *rest), weights, axis)[:2]  # type: ignore[no-any-return]
+            return self._gradient(lambda x: self.forward(x, *rest), weights, axis, places)[:2]  # type: ignore[no-any-return]
         whole = self._slopes(weights, buffers, batch, sizes[0])
 
         def body(carry: Any, item: Any) -> Any:
             summed, buffers = carry
             # Without the barrier, XLA may keep every unrolled slice's activations at once.
-            summed, (index, part) = jax.lax.optimization_barrier((summed, item))
+            summed, (index, (part, at)) = jax.lax.optimization_barrier((summed, item))
             rest = buffers, constrain(part), jax.random.fold_in(self.key, index)
 
             def forward(weights: Any) -> Any:
@@ -144,7 +162,7 @@ class Objective:
                 marked = functools.partial(self._marked, weights, *rest)
                 return weighed(marked, _rows(part), whole, sum(sizes))
 
-            grads, found, count = self._gradient(forward, weights, axis)
+            grads, found, count = self._gradient(forward, weights, axis, at)
             pairs, weight = zip(summed, grads, strict=True), count + isinstance(found.loss, Sum)
             summed = tuple(total + (g * weight).astype(total.dtype) for total, g in pairs)
             return (summed, found.buffers), (found[:2], jnp.asarray(count))
@@ -153,7 +171,7 @@ class Objective:
         start, done, results = 0, 0, []
         for size, alike in itertools.groupby(sizes):
             n = len(list(alike))
-            items = jnp.arange(done, done + n), _slices(batch, start, n, size)
+            items = jnp.arange(done, done + n), _slices((batch, places), start, n, size)
             carry, result = fast_scan(body, carry, items)
             results.append(result)
             start, done = start + n * size, done + n
@@ -163,16 +181,21 @@ class Objective:
             (*means, carry[1])
         )
 
-    def _slopes(self, weights: Any, buffers: Any, batch: Any, size: int) -> list[Slope]:
+    def _slopes(self, weights: Any, buffers: Any, batch: Any, size: int) -> Slopes:
         def traced(rows: Any) -> Any:
             return jax.make_jaxpr(lambda: self._marked(weights, buffers, rows, self.key))()
 
         if not has_marked_losses(traced(jax.tree.map(lambda x: x[:size], batch))):
-            return []
+            return {}
         try:
             return slopes_of(traced(batch), _rows(batch))
-        except (TypeError, ValueError, AssertionError):  # The loss takes a slice's size alone.
-            return []
+        except (TypeError, ValueError, AssertionError) as error:
+            warn(
+                f"The loss takes a slice of {size} rows but not the whole batch ({error}), so "
+                "accumulate can only average the slices. That is inexact for a summed loss and for "
+                "ignored labels. Take the row count from the batch, as in x.reshape(len(x), -1)."
+            )
+            return {}
 
 
 def _slices(batch: Any, start: int, count: int, size: int) -> Any:

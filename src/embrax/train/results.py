@@ -1,6 +1,6 @@
 """What a loss or a metric function returns, as means that can be merged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 from embrax.core.apply import Outcome, run
 from embrax.core.arrays import widen
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.mean import Mean, PerExample, Sum
 from embrax.core.node import Node
 from embrax.core.precision import wide_losses
@@ -20,12 +20,14 @@ from embrax.core.tracing import has_axis
 _RESERVED = "loss", "skipped", "loss_scale"
 
 
-def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Outcome:
-    """Runs `fn(model, batch)` under `apply`. Code that names `REPLICA_AXIS` always finds one."""
+def call_loss(
+    model: Node, fn: Callable[..., Any], arguments: Sequence[Any], key: Array, step: Array | None
+) -> Outcome:
+    """Runs `fn(model, *arguments)` under `apply`. Code that names `REPLICA_AXIS` finds one."""
 
     def call() -> Outcome:
         with wide_losses():
-            return run(model, lambda bound: fn(bound, batch), key)
+            return run(model, lambda bound: fn(bound, *arguments), key, step=step)
 
     try:
         return call()
@@ -37,7 +39,7 @@ def call_loss(model: Node, fn: Callable[..., Any], batch: Any, key: Array) -> Ou
 
 def _checked(value: Any, name: str) -> Any:
     parts = (value.total, value.count) if isinstance(value, Mean) else (value,)
-    parts = (value.values,) if isinstance(value, PerExample) else parts
+    parts = tuple(jax.tree.leaves(value)) if isinstance(value, PerExample) else parts
     if not all(isinstance(x, jax.Array | np.ndarray | np.generic | int | float) for x in parts):
         raise ConfigError(
             f"{name} must be a scalar, an array of per-example values or an ex.Mean, "
@@ -62,17 +64,58 @@ def read_loss(output: Any) -> dict[str, Any]:
     if taken := [name for name in _RESERVED if name in metrics]:
         raise ConfigError(f"The step reports {taken[0]!r} itself. Give your metric another name.")
     loss = Sum(jnp.sum(_checked(loss, "The loss").total)) if isinstance(loss, Sum) else loss
+    if isinstance(loss, PerExample):
+        raise ConfigError("ex.PerExample is for metrics. As the loss, return the array itself.")
     return {"loss": _checked(loss, "The loss"), **metrics}
 
 
-def as_mean(value: Any, rows: int) -> Mean:
+def as_result(name: str, value: Any, rows: int) -> Any:
     """A scalar counts once for each row, and an array once for each of its values."""
     if isinstance(value, PerExample):
-        raise ConfigError("ex.PerExample is for ex.evaluate. In a step, return the array itself.")
+        if wrong := [x for x in map(jnp.shape, jax.tree.leaves(value)) if x[:1] != (rows,)]:
+            raise ShapeError(
+                f"{name} needs a row for each of the batch's {rows} examples, but has shape "
+                f"{wrong[0]}. Keep the examples on the first axis."
+            )
+        return jax.tree.map(jnp.asarray, value)
     if isinstance(value, Sum):
-        return Sum(widen(jnp.asarray(value.total)))
+        return jax.tree.map(_wide, value)
     if isinstance(value, Mean):
-        total, count = (widen(jnp.asarray(x)).sum() for x in (value.total, value.count))
+        total, count = (_wide(x).sum() for x in (value.total, value.count))
         return type(value)(total, jax.lax.stop_gradient(count))
-    value = widen(jnp.asarray(value))
-    return Mean(value.sum(), float(value.size)) if value.ndim else Mean(value * rows, float(rows))
+    value = _wide(value)
+    total, count = (value.sum(), value.size) if value.ndim else (value * rows, rows)
+    return Mean(total, _wide(np.float32(count)))
+
+
+def _wide(value: Any) -> Array:
+    return widen(jnp.asarray(value))
+
+
+@jax.tree_util.register_pytree_node_class
+class Scattered(Sum):
+    """Some examples' rows among zeros, so that adding slices and shards puts all in order."""
+
+    def __init__(self, rows: PerExample, dtypes: tuple[Any, ...]) -> None:
+        super().__init__(rows)
+        object.__setattr__(self, "count", dtypes)
+
+    @classmethod
+    def of(cls, rows: PerExample, places: Any, total: int) -> "Scattered":
+        def spread(x: Array) -> Array:
+            x = x.astype(jnp.int32) if x.dtype == bool else x
+            return jnp.zeros((total, *x.shape[1:]), x.dtype).at[places].set(x)
+
+        return cls(jax.tree.map(spread, rows), tuple(x.dtype for x in jax.tree.leaves(rows)))
+
+    @property
+    def value(self) -> Any:
+        arrays, structure = jax.tree.flatten(self.total)
+        return jax.tree.unflatten(structure, map(jnp.astype, arrays, self.count)).value
+
+    def tree_flatten(self) -> tuple[tuple[Any], Any]:
+        return (self.total,), self.count
+
+    @classmethod
+    def tree_unflatten(cls, dtypes: Any, children: Any) -> "Scattered":
+        return cls(children[0], dtypes)

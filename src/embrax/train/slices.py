@@ -5,7 +5,6 @@ right for a sum that the user divides by the rows. So each such loss is weighed 
 the objective on the whole batch, against how much it does on the slice. Neither runs the model.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,19 +23,22 @@ class Slope(NamedTuple):
     by_total: Array
 
 
-def slopes_of(traced: Any, rows: int) -> list[Slope]:
+Slopes = dict[tuple[int, ...], Slope]
+"""By the path of each mark."""
+
+
+def slopes_of(traced: Any, rows: int) -> Slopes:
     """The slopes where every mean is 1 and every sum is `rows`, so that the model is dead code."""
-    kinds: list[tuple[int, Any]] = []
+    sizes, shapes = {}, {}
 
     def note(mark: Mark) -> Array:
-        kinds.append((mark.size, jax.typeof(mark.value)))
+        sizes[mark.place.path] = mark.size
+        shapes[mark.place.path] = 2, *mark.place.lengths, *mark.value.shape
         return mark.value
 
-    def objective(nudges: list[Array]) -> Array:
-        pending = iter(nudges)
-
+    def objective(nudges: dict[Any, Array]) -> Array:
         def nudged(mark: Mark) -> Any:
-            of_value, of_total = next(pending)
+            of_value, of_total = (x[mark.place.turns] for x in nudges[mark.place.path])
             if mark.divisor is None:
                 return (rows + of_value + of_total).astype(mark.value.dtype)
             return (1 + of_value + of_total / _nonzero(mark.divisor)).astype(mark.value.dtype)
@@ -44,26 +46,26 @@ def slopes_of(traced: Any, rows: int) -> list[Slope]:
         return run_marked(traced, nudged)[0]
 
     jax.eval_shape(lambda: run_marked(traced, note))
-    found = jax.grad(objective)([jnp.zeros((2, *kind.shape)) for _, kind in kinds])
-    pairs = zip(kinds, jax.lax.stop_gradient(found), strict=True)
-    return [Slope(size, *slope) for (size, _), slope in pairs]
+    found = jax.grad(objective)({path: jnp.zeros(shape) for path, shape in shapes.items()})
+    return {path: Slope(sizes[path], *x) for path, x in jax.lax.stop_gradient(found).items()}
 
 
-def weighed(fn: Callable[[], Any], rows: int, whole: list[Slope], whole_rows: int) -> Any:
+def weighed(fn: Callable[[], Any], rows: int, whole: Slopes, whole_rows: int) -> Any:
     """`fn()` for a slice of `rows` rows. Its first leaf is the total of its loss."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
     own = slopes_of(traced, rows)
-    # A loop in Python over the rows has other losses in each slice.
-    pairs = zip(own, whole if len(own) == len(whole) else itertools.repeat(None), strict=False)
 
     def substitute(mark: Mark) -> Array:
-        here, there = next(pairs)
-        is_over_rows = there is not None and there.size * rows == here.size * whole_rows
-        if there is None or not is_over_rows or there.by_total.shape != mark.value.shape:
+        if own.keys() != whole.keys():  # A loop in Python over the rows has other losses.
             return mark.value
-        weight = there.by_total / _nonzero(here.by_value)
+        here, there = own[mark.place.path], whole[mark.place.path]
+        is_over_rows = there.size * rows == here.size * whole_rows
+        if not is_over_rows or there.by_total.shape != here.by_total.shape:
+            return mark.value
+        by_value, turns = here.by_value[mark.place.turns], mark.place.turns
+        weight = there.by_total[turns] / _nonzero(by_value)
         alone = 1 if mark.divisor is None else 1 / _nonzero(mark.divisor)
-        is_usable = (here.by_value != 0) & jnp.isfinite(weight)
+        is_usable = (by_value != 0) & (there.by_value[turns] != 0) & jnp.isfinite(weight)
         return (mark.total * jnp.where(is_usable, weight, alone)).astype(mark.value.dtype)
 
     return jax.tree.unflatten(jax.tree.structure(shapes), run_marked(traced, substitute))

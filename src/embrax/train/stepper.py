@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +17,19 @@ from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
 from embrax.core.precision import as_autocast_dtype, autocast_dtype
 from embrax.core.tracing import is_top_level, is_traced
-from embrax.kernels.rewrite.options import compiler_options, is_on_cpu
-from embrax.kernels.switch import uses_reference
-from embrax.parallel.batch import Rows, describe_batch, describe_placed, place_batch
+from embrax.kernels.rewrite.options import compiler_options, is_tuned_for_cpu
+from embrax.parallel.batch import (
+    Rows,
+    describe_batch,
+    describe_placed,
+    place_batch,
+    require_no_model,
+)
 from embrax.parallel.devices import by_rows, described, replicated
+from embrax.parallel.extras import Extras
 from embrax.parallel.virtual import options_for
 from embrax.train.objective import Objective, Precision
+from embrax.train.reports import Update, add_reports, as_reports
 from embrax.train.rounding import TargetWatch
 from embrax.train.state.guard import choose
 from embrax.train.state.packed import Packed
@@ -69,6 +76,7 @@ class Stepper:
         compute_dtype: DTypeLike | None = None,
         donate: bool = False,
         autocast: DTypeLike | None = None,
+        report: Sequence[str] = (),
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be a function of (model, batch), but got {loss_fn!r}.")
@@ -77,6 +85,7 @@ class Stepper:
         self.traces: list[tuple[Structure, str]] = []
         self._loss_fn, self._donate = loss_fn, bool(donate)
         self._accumulate = require_positive("accumulate", accumulate)
+        self._report, self._extras = as_reports(report), Extras(self.mesh)
         self._asked = _precision(compute_dtype, autocast)
         self._has_float16 = any(x is not None and x == _FLOAT16 for x in self._asked[:2])
         self._settings = f"{strategy}, accumulate={accumulate}, dtypes {self._asked[:2]}"
@@ -96,13 +105,13 @@ class Stepper:
         return state if state.placed_for is self else place_state(state, self.strategy)
 
     def run(
-        self, given: Packed, batch: Any, shares: tuple[int, ...] | None = None
+        self, given: Packed, batch: Any, extra: Any = (), shares: tuple[int, ...] | None = None
     ) -> tuple[Packed, dict[str, Array], int]:
         """The next state, the metrics, and the rows of the global batch."""
         model, step = given.structure.description, self._settings
         batch, rows = place_batch(batch, self.mesh, "taking a step", shares, model=model, step=step)
         state = self.prepare(given)
-        program, arguments = self._program(state, rows, batch)
+        program, arguments = self._program(state, rows, batch, extra and self._extras.place(extra))
         changing, metrics = program(*arguments)
         traced = is_traced(changing[1])
         given.is_donated = self._donate and not traced
@@ -112,11 +121,11 @@ class Stepper:
         state = state.holding(changing, state.constant, None if traced else self)
         return state, metrics, rows.total
 
-    def describe(self, state: Packed, batch: Any) -> tuple[Any, tuple[Any, ...]]:
+    def describe(self, state: Packed, batch: Any, extra: Any = ()) -> tuple[Any, tuple[Any, ...]]:
         """The program that `run` calls, and the shapes and places of its arguments."""
         state = describe_state(self._with_scaling(state, described), self.strategy)
         batch, rows = describe_placed(batch, self.mesh)
-        return self._program(state, rows, batch)
+        return self._program(state, rows, batch, self._extras.describe(extra))
 
     def _pace(self, result: Array) -> None:
         """Keeps the queue of steps short.
@@ -139,10 +148,13 @@ class Stepper:
         scaling = jax.tree.map(place, fresh) if scales else {}
         return dataclasses.replace(state, scaling=scaling, placed_for=None)
 
-    def _program(self, state: Packed, rows: Rows, batch: Any) -> tuple[Any, tuple[Any, ...]]:
-        arguments = rows, state.changing, state.constant, batch
-        # Under a transform, the platform and the compiler's options are the caller's to choose.
-        on_cpu = is_top_level() and is_on_cpu(state.step) and not uses_reference()
+    def _program(
+        self, state: Packed, rows: Rows, batch: Any, extra: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
+        arguments = rows, state.changing, state.constant, batch, extra
+        on_cpu = not is_traced(state.step) and is_tuned_for_cpu(
+            getattr(state.step, "sharding", None)
+        )
         shapes = on_cpu and (rows, *[x.shape for x in jax.tree.leaves(batch)])
         key = state.structure, shapes, bool(state.scaling)
         program = self._programs.get(key)
@@ -156,7 +168,7 @@ class Stepper:
         state.structure.warn_of_misuse()
         if self.strategy is not None:
             mesh, (changing, constant) = self.strategy.mesh, shardings(self.strategy, state)
-            options["in_shardings"] = changing, constant, by_rows(mesh)
+            options["in_shardings"] = changing, constant, by_rows(mesh), None
             options["out_shardings"] = changing, replicated(mesh)
             if is_top_level():
                 options["compiler_options"] = options_for(mesh.devices.flat[0])
@@ -168,10 +180,12 @@ class Stepper:
             options["compiler_options"] = compiler_options(jaxpr)
         return jax.jit(step, **options)
 
-    def step_on(self, state: Packed, rows: Rows, batch: Any, on_cpu: bool = False) -> Step:
+    def step_on(self, state: Packed, rows: Rows, batch: Any, extra: Any, on_cpu: bool) -> Step:
         key = jax.random.fold_in(state.rng(), state.step)
-        arrays = state.fixed, key, state.scaling.get("scale")
-        objective = Objective(self._loss_fn, state.structure, self._precision, *arrays, on_cpu)
+        arrays = state.fixed, extra, state.step, key, state.scaling.get("scale")
+        objective = Objective(
+            self._loss_fn, state.structure, self._precision, *arrays, on_cpu, total_rows=rows.total
+        )
         axes = self.strategy.batch_axes if self.strategy else ()
         return Step(objective, batch, rows, self._accumulate, self.mesh, axes)
 
@@ -184,10 +198,14 @@ class Stepper:
         changing: Any,
         constant: Any,
         batch: Any,
+        extra: Any,
     ) -> tuple[Any, dict[str, Array]]:
+        if self._accumulate > 1 or (self.mesh is not None and self.mesh.size > 1):
+            require_no_model(batch)
         self.traces.append((structure, describe_batch(rows.unpadded(batch))))
         state = Packed(structure, *changing, *constant)
-        step = dataclasses.replace(self.step_on(state, rows, batch, on_cpu), specs=specs)
+        copies = self.strategy.num_devices if self.strategy and self.strategy.keeps_replicas else 0
+        step = dataclasses.replace(self.step_on(state, rows, batch, extra, on_cpu), specs=specs)
         old, scaling = state.variables, state.scaling
         if self.strategy is None:
             found = step.gradients(old)
@@ -196,6 +214,7 @@ class Stepper:
             new, found = self.strategy.update(step, old)
         buffers, own = choose(found.finite, (found.buffers, new.own), (old.buffers, old.own))
         metrics = {name: x.value for name, x in {"loss": found.loss, **found.metrics}.items()}
+        add_reports(metrics, self._report, Update(found.grads, old.weights, new.weights, copies))
         metrics["skipped"] = ~found.finite
         if scaling:
             metrics["loss_scale"], scaling = scaling["scale"], _rescaled(scaling, found.finite)

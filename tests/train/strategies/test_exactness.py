@@ -58,6 +58,12 @@ SLICED = {
     "class weights": functools.partial(labelled, weight=np.float32([1, 2, 3, 4])),
     "jitted": jax.jit(lambda m, b: 0.5 * labelled(m, b) + 0.1 * summed(m, b)),
     "remat": lambda m, b: ex.remat(labelled)(m, b),
+    "scanned": lambda m, b: ex.scan(
+        lambda h, k: (jnp.tanh(m.fc(h)), k * labelled(m, b | {"x": h}) + summed(m, b)),
+        b["x"],
+        jnp.arange(3.0),
+    )[1].mean(),
+    "branched": lambda m, b: ex.cond(m.fc.bias[0] < 9, labelled, summed, m, b),
     "fused": lambda m, b: F.linear_cross_entropy(b["x"], m.fc.weight, b["y"]),
     "penalty": lambda m, b: labelled(m, b) + F.mse_loss(m.fc.bias, jnp.ones(4), reduction="sum"),
     "vmap": lambda m, b: jax.vmap(summed, (None, 0))(m, b).mean(),

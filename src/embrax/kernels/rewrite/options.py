@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from embrax.core.tracing import largest_result
+from embrax.core.tracing import is_top_level, largest_result
+from embrax.kernels.switch import uses_reference
 
 # XLA allocates a step's temporaries anew each time. glibc gives any block over 32 MiB back to the
 # kernel, and faulting it in again can take a third of the step. It reuses smaller blocks.
@@ -14,15 +15,17 @@ _BLOCK_BYTES = 16 << 20, 30 << 20
 _NO_CONVOLUTIONS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 
 
-def is_on_cpu(array: Any) -> bool:
-    """Whether a jitted call on this array compiles for the CPU."""
-    if jax.config.jax_disable_jit or not isinstance(array, jax.Array | jax.ShapeDtypeStruct):  # type: ignore[attr-defined]
+def is_tuned_for_cpu(sharding: Any) -> bool:
+    """Whether a jitted call here, on arrays placed so, takes the CPU's rewriting and options.
+
+    Under a transform, the platform and the compiler's options are the caller's to choose.
+    """
+    if jax.config.jax_disable_jit or not is_top_level() or uses_reference():  # type: ignore[attr-defined]
         return False
-    if array.sharding is None:
+    if sharding is None:
         default = jax.default_device.value or jax.default_backend()
         return bool(getattr(default, "platform", default) == "cpu")
-    device: Any = next(iter(array.sharding.device_set))
-    return bool(device.platform == "cpu")
+    return bool(next(iter(sharding.device_set)).platform == "cpu")
 
 
 def compiler_options(jaxpr: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""The folder in which `fit` keeps its checkpoints."""
+"""The folder in which `fit` keeps its checkpoints, whatever their format."""
 
+import abc
 import contextlib
 import json
 import re
@@ -8,15 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from embrax.core.errors import ConfigError, NewerFormatError, RecordError, warn
-from embrax.core.processes import exchange, on_first_process
-from embrax.records.atomic import PathLike, as_path, owning, replacing
-from embrax.records.container import open_tensors
-from embrax.train.checkpoint.file import Extras, read_run, write_run
-from embrax.train.state.packed import Packed
+from embrax.core.errors import ConfigError
+from embrax.core.processes import on_first_process
+from embrax.records.atomic import as_path, owning, replacing
+from embrax.train.checkpoint.contents import Contents, Extras
 
 _STARTED = ".started.json"
-_NAME = re.compile(r"step-(\d+)\.safetensors")
+NAMES = {"safetensors": re.compile(r"step-(\d+)\.safetensors"), "orbax": re.compile(r"step_(\d+)")}
 
 
 class UnwritableError(ConfigError, OSError):
@@ -35,35 +34,37 @@ def require_writable(folder: Path, name: str) -> None:
         ) from None
 
 
-def _is_damaged(path: Path) -> bool:
-    try:
-        with open_tensors(path) as file:
-            for name in file.shapes:
-                for _ in file.blocks(name):
-                    pass
-    except RecordError as error:
-        return not isinstance(error, NewerFormatError)
-    return False
+class CheckpointFolder(abc.ABC):
+    """Writes one checkpoint at a time, in the background. All processes make the same calls."""
 
-
-class CheckpointFolder:
-    def __init__(self, path: PathLike, keep_last: int) -> None:
-        self.path, self._keep_last = as_path(path), keep_last
-        on_first_process("checkpoint_dir", lambda: require_writable(self.path, "checkpoint_dir"))
+    format: str
+    path: Any
+    """A `Path`, or the like of it for a URL."""
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        """Keeps other runs out until the block or the process ends."""
+        """Keeps other runs out of a local folder, until the block or the process ends."""
 
         def claim() -> None:
+            require_writable(self.path, "checkpoint_dir")
             if not stack.enter_context(owning(self.path)):
                 raise ConfigError(
                     f"Another live run is using the checkpoint_dir {self.path}. Give each run a "
                     "folder of its own, or stop the other one."
                 )
+            for name, pattern in NAMES.items():
+                if name != self.format and any(
+                    pattern.fullmatch(x.name) for x in self.path.iterdir()
+                ):
+                    raise ConfigError(
+                        f"{self.path} holds a run's {name} checkpoints. To resume it pass "
+                        f"checkpoint_format={name!r}, and to start afresh use another folder."
+                    )
 
         with contextlib.ExitStack() as stack:
-            on_first_process("checkpoint_dir", claim)
+            if isinstance(self.path, Path):
+                on_first_process("checkpoint_dir", claim)
+            stack.enter_context(self.opened())
             yield
 
     def first_start(self) -> Any:
@@ -76,43 +77,40 @@ class CheckpointFolder:
             with replacing(self.path / _STARTED) as file:
                 file.write(json.dumps(values).encode())
 
-        on_first_process("checkpoint_dir", write)
+        if isinstance(self.path, Path):
+            on_first_process("checkpoint_dir", write)
 
-    def file(self, step: int) -> Path:
-        return self.path / f"step-{step:09d}.safetensors"
-
-    def _found(self) -> list[tuple[int, Path]]:
-        """The checkpoints, newest first."""
-        matches = ((_NAME.fullmatch(x.name), x) for x in self.path.glob("step-*"))
-        return sorted(((int(match[1]), x) for match, x in matches if match), reverse=True)
-
-    def save(self, step: int, state: Packed, loader: Any, extras: Extras, best: int | None) -> None:
-        write_run(self.file(step), state, loader, extras)
-
-        def prune() -> None:
+    def forget_start(self) -> None:
+        if isinstance(self.path, Path):
             (self.path / _STARTED).unlink(missing_ok=True)
-            # Files from later steps are damaged ones that a resume passed over.
-            earlier = [(at, path) for at, path in self._found() if at <= step]
-            for at, path in earlier[self._keep_last :]:
-                if at != best:
-                    path.unlink(missing_ok=True)
 
-        on_first_process("the pruning of checkpoints", prune)
+    @abc.abstractmethod
+    def opened(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the calls below."""
 
-    def newest(self, like: Packed, loader: Any) -> tuple[Packed, Extras] | None:
+    @abc.abstractmethod
+    def file(self, step: int) -> Any:
+        """Where that step's checkpoint goes."""
+
+    @abc.abstractmethod
+    def steps(self) -> list[int]:
+        """The steps of the finished checkpoints, newest first."""
+
+    @abc.abstractmethod
+    def newest(self, states: Any, loader: Any) -> tuple[Any, Extras] | None:
         """The newest checkpoint that is whole, or `None` if the folder has no checkpoint."""
-        found = self._found()
-        exchange("resuming", steps_in_checkpoint_dir_which_must_be_shared=[at for at, _ in found])
-        for _, path in found:
-            try:
-                return read_run(path, like, loader)
-            except RecordError as error:
-                if not _is_damaged(path):
-                    raise
-                warn(f"Passing over a damaged checkpoint. {error}")
-        if found:
-            raise RecordError(
-                f"Every checkpoint in {self.path} is damaged. Restore one from a backup, or use "
-                "an empty folder to start afresh."
-            )
-        return None
+
+    def expect(self, states: Any) -> None:  # noqa: B027
+        """Gets ready to save states like these."""
+
+    @abc.abstractmethod
+    def save(self, step: int, contents: Contents, best: int | None) -> None:
+        """Starts to write, and returns once the arrays may change. Spares the step `best`."""
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raises if a write has failed, without waiting for one."""
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Returns once the last checkpoint is durable, or raises why it is not."""

@@ -7,18 +7,21 @@ import jax.numpy as jnp
 
 from embrax.core.errors import warn
 from embrax.core.node import layout_of, modules
+from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.parallel.batch import place_batch
 from embrax.parallel.devices import replicated
+from embrax.parallel.extras import Extras
 from embrax.train.state.guard import all_finite
 from embrax.train.state.packed import Packed
 from embrax.train.state.state import TrainState, packed_of
+from embrax.train.state.trees import states_of
 from embrax.train.stepper import Stepper
 from embrax.train.strategies.placement import place_state
 from embrax.train.strategies.protocol import Strategy
 
 
-def first_non_finite(step: Stepper, given: TrainState, batch: Any) -> str:
+def first_non_finite(step: Stepper, given: TrainState, batch: Any, extra: Any) -> str:
     """Runs the batch again, and says where NaN or infinity first shows."""
     state, strategy = packed_of(given.replace(), "fit"), step.strategy
     if strategy is not None:
@@ -27,16 +30,23 @@ def first_non_finite(step: Stepper, given: TrainState, batch: Any) -> str:
         )
     structure = state.structure
     batch, rows = place_batch(batch, step.mesh, "looking for a non-finite value")
+    extra = extra and Extras(step.mesh).place(extra)
 
-    def flags(changing: Any, constant: Any, batch: Any) -> Any:
+    def flags(changing: Any, constant: Any, batch: Any, extra: Any) -> Any:
         traced = state.holding(changing, constant)
-        found = step.step_on(traced, rows, batch).gradients(traced.variables)
-        inputs = jax.tree.leaves_with_path(rows.unpadded(batch))
+        found = step.step_on(traced, rows, batch, extra, False).gradients(traced.variables)
+        given = {"batch": rows.unpadded(batch), "extra": extra}
+        inputs = {
+            name + jax.tree_util.keystr(path): x
+            for name, tree in given.items()
+            for path, x in jax.tree.leaves_with_path(tree)
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+        }
         arrays = structure.by_path(traced.variables.weights) | {
             entry.path: x for entry, x in zip(structure.fixed, traced.fixed, strict=True)
         }
         groups = (
-            {f"batch{jax.tree_util.keystr(path)}": x for path, x in inputs},
+            inputs,
             {f"the model's {path}": x for path, x in arrays.items()},
             {"the loss": found.loss.value},
             {f"the gradient of {path}": x for path, x in structure.by_path(found.grads).items()},
@@ -47,7 +57,7 @@ def first_non_finite(step: Stepper, given: TrainState, batch: Any) -> str:
     names: list[list[str]] = []
     layout = None if step.mesh is None else replicated(step.mesh)
     results = jax.device_get(
-        jax.jit(flags, out_shardings=layout)(state.changing, state.constant, batch)
+        jax.jit(flags, out_shardings=layout)(state.changing, state.constant, batch, extra)
     )
     firsts = [group[ok.argmin()] for group, ok in zip(names, results, strict=True) if not ok.all()]
     return f"Not finite: {', then '.join(firsts)}." if firsts else "It was not so on a second try."
@@ -58,12 +68,15 @@ def _finite_each(arrays: Any) -> Any:
     return jnp.array([all_finite(x) for x in arrays], bool)
 
 
-def first_spoiled(state: Packed) -> str | None:
+def first_spoiled(states: Any) -> str | None:
     """The first trained array that is not finite."""
-    flags = to_host(_finite_each(state.variables.weights))
-    if flags.all():
-        return None
-    return state.structure.weights[state.structure.weight_packing.groups[flags.argmin()][0]].path
+    for name, state in states_of(states, "fit").items():
+        if not (flags := to_host(_finite_each(state.variables.weights))).all():
+            structure = state.structure
+            return join(
+                name, structure.weights[structure.weight_packing.groups[flags.argmin()][0]].path
+            )
+    return None
 
 
 def warn_of_eval_mode(state: Packed) -> None:
@@ -91,7 +104,7 @@ def recompile_cause(step: Stepper) -> str:
         ]
         return (
             f"the batch's shape or dtype keeps changing, last from {changed[0]} to {changed[1]}. "
-            "Pad batches to a few fixed shapes."
+            "Pad batches to a few fixed shapes, as ex.DataLoader(..., pad=...) does."
         )
     if structure != structure_before:
         return (

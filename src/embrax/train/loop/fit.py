@@ -3,41 +3,57 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from jax.typing import DTypeLike
 
+from embrax.core import precision
 from embrax.core.checks import require_at_least, require_choice, require_positive
 from embrax.core.errors import ConfigError, warn
 from embrax.core.processes import exchange
 from embrax.data.loader import fingerprint_of
+from embrax.parallel.extras import as_extra
 from embrax.records.atomic import PathLike
-from embrax.train.checkpoint.folder import CheckpointFolder
-from embrax.train.evaluation import Measurer, measure, require_batches
+from embrax.train.checkpoint.files import FileFolder
+from embrax.train.checkpoint.orbax import OrbaxFolder
+from embrax.train.evaluation import require_batches
 from embrax.train.loop.cache import use_compilation_cache
-from embrax.train.loop.callbacks import Callback, Run
 from embrax.train.loop.diagnose import warn_of_eval_mode
+from embrax.train.loop.drivers import Driver, LossDriver, OwnDriver
 from embrax.train.loop.feed import Feed
 from embrax.train.loop.history import History
 from embrax.train.loop.interrupts import catching_signals
-from embrax.train.loop.loop import Loop, Settings
+from embrax.train.loop.journal import Journal, Settings
+from embrax.train.loop.keeper import Keeper
+from embrax.train.loop.loop import Loop
 from embrax.train.loop.progress import Progress
-from embrax.train.state.packed import Packed
-from embrax.train.state.state import TrainState, packed_of
+from embrax.train.loop.run import Callback, Run, peek
+from embrax.train.loop.validation import validator
+from embrax.train.state.state import TrainState
+from embrax.train.state.trees import states_of, step_of
 from embrax.train.stepper import Stepper
-from embrax.train.strategies.protocol import Strategy
+from embrax.train.strategies.protocol import Strategy, require_strategy
+
+if TYPE_CHECKING:  # Before Python 3.13 only type checkers know a default.
+    import typing_extensions
+
+    S = typing_extensions.TypeVar("S", default=TrainState)
+else:
+    S = TypeVar("S")
+
+_FORMATS = {"safetensors": FileFolder, "orbax": OrbaxFolder}
 
 
 @dataclasses.dataclass(frozen=True)
-class FitResult:
+class FitResult(Generic[S]):
     """`steps` is the run's total, and `final_loss` its last step's loss, or NaN without one.
 
     `stop_reason` is `"finished"`, `"stopped"` (by a callback), `"interrupted"` or `"empty"`.
     """
 
-    state: TrainState
+    state: S
     history: History
     steps: int
     final_loss: float
@@ -45,50 +61,48 @@ class FitResult:
     best_checkpoint: Path | None
 
 
-def _validator(
-    validation: Any,
-    loss_fn: Callable[..., Any],
-    metric_fn: Any,
-    strategy: Strategy | None,
-    autocast: DTypeLike | None,
-) -> Callable[[Packed], dict[str, float]] | None:
-    if validation is None:
-        if metric_fn is not None:
-            raise ConfigError("metric_fn is for validation. Pass validation=batches with it.")
-        return None
-    if isinstance(validation, tuple) and len(validation) == 2 and any(map(callable, validation)):
-        metric_fn, validation = validation if callable(validation[0]) else validation[::-1]
-    if metric_fn is not None and not callable(metric_fn):
-        raise ConfigError(f"metric_fn must be a function of (model, batch), but got {metric_fn!r}.")
-    require_batches("validation", validation, strategy)
-    if isinstance(validation, Iterator):
+def _driver(
+    states: Any, loss_fn: Any, train_step: Any, extra: Any, strategy: Any, **options: Any
+) -> Driver:
+    if train_step is None:
+        if not isinstance(states, TrainState):
+            raise ConfigError(
+                "A loss trains one TrainState. For several, pass train_step=, a function of "
+                "(states, batch) that returns (states, metrics)."
+            )
+        return LossDriver(Stepper(loss_fn, strategy, donate=True, **options), extra)
+    if not callable(train_step):
         raise ConfigError(
-            "validation is a one-shot iterator, but is read after every epoch. "
-            "Pass a list or an ex.DataLoader."
+            f"train_step must be a function of (states, batch), but got {train_step!r}."
         )
-    if Feed(validation).length == 0:
-        raise ConfigError("validation holds no batches. Pass some, or leave it out.")
+    require_strategy(strategy)
+    unused = {"accumulate": options["accumulate"] != 1, "report": bool(options["report"])}
+    for name, is_given in (
+        unused | {"compute_dtype": options["compute_dtype"] is not None}
+    ).items():
+        if is_given:
+            raise ConfigError(f"With train_step, give {name} to the ex.make_train_step inside it.")
+    return OwnDriver(_under_autocast(train_step, options["autocast"]), extra, states)
 
-    def both(model: Any, batch: Any) -> Any:
-        metrics = metric_fn(model, batch)
-        if isinstance(metrics, Mapping) and "loss" in metrics:
-            return metrics["loss"], {name: x for name, x in metrics.items() if name != "loss"}
-        output = loss_fn(model, batch)
-        return output[0] if isinstance(output, tuple) else output, metrics
 
-    program = Measurer(loss_fn if metric_fn is None else both, strategy, is_loss=True)
+def _under_autocast(train_step: Callable[..., Any], dtype: DTypeLike | None) -> Callable[..., Any]:
+    def step(*arguments: Any) -> Any:
+        with precision.autocast(dtype):
+            return train_step(*arguments)
 
-    def validate(state: Packed) -> dict[str, float]:
-        found = measure(state.model_to_evaluate(), program, validation, autocast)
-        return {name: value for name, value in found.items() if isinstance(value, float)}
+    return train_step if dtype is None else step
 
-    return validate
+
+def _optional(name: str, value: int | None, least: int) -> int | None:
+    if value is None:
+        return None
+    return require_positive(name, value) if least else require_at_least(name, value, 0)
 
 
 def fit(
-    state: TrainState,
-    loss_fn: Callable[..., Any],
-    loader: Iterable[Any],
+    state: S,
+    loss_fn: Callable[..., Any] | None = None,
+    loader: Iterable[Any] | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     strategy: Strategy | None = None,
@@ -99,6 +113,12 @@ def fit(
     progress: bool = True,
     *,
     metric_fn: Callable[..., Any] | None = None,
+    train_step: Callable[..., Any] | None = None,
+    extra: tuple[Any, ...] = (),
+    report: Sequence[str] = (),
+    validate_every: int | None = None,
+    save_frozen: bool = True,
+    checkpoint_format: str = "safetensors",
     accumulate: int = 1,
     autocast: DTypeLike | None = None,
     compute_dtype: DTypeLike | None = None,
@@ -108,7 +128,7 @@ def fit(
     log_every: int = 50,
     max_skipped: int = 10,
     compilation_cache: PathLike | None = None,
-) -> FitResult:
+) -> FitResult[S]:
     """Trains a copy of `state` until it has had `epochs` or `steps` in all.
 
     Args:
@@ -118,39 +138,60 @@ def fit(
         checkpoint_dir: Where to save, and to resume from if it holds a checkpoint. Ctrl-C and
             SIGTERM save there before they stop the run.
         checkpoint_every: Steps between checkpoints. The default is one for each epoch.
+        train_step: Takes the place of `loss_fn`: any `(states, batch) -> (states, metrics)`, where
+            `state` is any pytree of states. `metric_fn` gets that pytree with their models.
+        extra: Further arguments for `loss_fn`, `metric_fn` and `train_step`, after the batch.
+        report: Further metrics, as for `make_train_step`.
+        validate_every: Steps between validations, in place of one for each epoch.
+        save_frozen: If false, checkpoints hold only a fingerprint of each frozen weight.
+        checkpoint_format: With `"orbax"`, each process writes its own shards, and
+            `checkpoint_dir` may be a cloud URL. That needs the `orbax` extra.
         autocast: The half-precision dtype of `ex.autocast`, for training and validation.
         keep_last: How many checkpoints to keep, besides the best by `monitor` and `mode`.
         log_every: Steps between reports. Other steps do not wait for the device.
         max_skipped: How many non-finite steps in a row end the run with a `NonFiniteError`.
         compilation_cache: A folder for `use_compilation_cache`.
     """
-    warn_of_eval_mode(packed_of(state, "fit"))
+    for packed in states_of(state, "fit").values():
+        warn_of_eval_mode(packed)
     if (epochs is None) == (steps is None):
         raise ConfigError(
             f"Pass exactly one of epochs and steps, but got epochs={epochs} and steps={steps}."
         )
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ConfigError("checkpoint_every needs a checkpoint_dir to save to.")
-    if validation is None and monitor != "val_loss" and str(monitor).startswith("val_"):
-        raise ConfigError(f"monitor={monitor!r} is a validation metric. Pass validation= with it.")
+    if validation is None and validate_every is not None:
+        raise ConfigError("validate_every needs validation=batches to evaluate.")
     callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(f"A callback must be an ex.callbacks.Callback, but got {callback!r}.")
-    every = checkpoint_every
+    if (
+        validation is None
+        and not callbacks
+        and monitor != "val_loss"
+        and str(monitor).startswith("val_")
+    ):
+        raise ConfigError(f"monitor={monitor!r} is a validation metric. Pass validation= with it.")
     settings = Settings(
-        epochs=None if epochs is None else require_at_least("epochs", epochs, 0),
-        steps=None if steps is None else require_at_least("steps", steps, 0),
-        checkpoint_every=None if every is None else require_positive("checkpoint_every", every),
+        epochs=_optional("epochs", epochs, 0),
+        steps=_optional("steps", steps, 0),
+        checkpoint_every=_optional("checkpoint_every", checkpoint_every, 1),
+        validate_every=_optional("validate_every", validate_every, 1),
         log_every=require_positive("log_every", log_every),
         max_skipped=require_positive("max_skipped", max_skipped),
         monitor=monitor,
         mode=require_choice("mode", mode, ("min", "max")),
+        save_frozen=bool(save_frozen),
     )
     require_positive("keep_last", keep_last)
-    stepper = Stepper(loss_fn, strategy, accumulate, compute_dtype, True, autocast)
+    kind = _FORMATS[require_choice("checkpoint_format", checkpoint_format, tuple(_FORMATS))]
+    options = {"accumulate": accumulate, "compute_dtype": compute_dtype, "autocast": autocast}
+    extra = as_extra(extra)
+    driver = _driver(state, loss_fn, train_step, extra, strategy, report=report, **options)
     require_batches("loader", loader, strategy)
-    validate, feed = _validator(validation, loss_fn, metric_fn, strategy, autocast), Feed(loader)
+    validate = validator(validation, loss_fn, metric_fn, strategy, autocast, extra, callbacks)
+    feed = Feed(loader)
     if feed.is_one_shot and (epochs or 0) > 1:
         raise ConfigError(
             f"The loader is a one-shot iterator, which would run dry in the second of {epochs} "
@@ -158,19 +199,21 @@ def fit(
         )
     if compilation_cache is not None:
         use_compilation_cache(compilation_cache)
-    folder = None if checkpoint_dir is None else CheckpointFolder(checkpoint_dir, keep_last)
+    folder = None if checkpoint_dir is None else kind(checkpoint_dir, keep_last)
 
-    run = Run(state, int(state.step), 0, History())
-    given = {"training": loader, "validation": validation} if folder else {}
-    data = {name: fingerprint_of(x) for name, x in given.items() if x is not None}
-    loop = Loop(run, stepper, feed, settings, validate, folder, callbacks, data)
+    run = Run(state, step_of(state), 0, History(), settings.validate_every)
+    journal, keeper = Journal(run, driver, settings, validate, callbacks), None
+    has_peers = strategy is not None and strategy.mesh.is_multi_process
     with contextlib.ExitStack() as stack:
         if folder:
+            given = {"training": loader, "validation": validation}
+            data = {name: fingerprint_of(x) for name, x in given.items() if x is not None}
             stack.enter_context(folder.owned())
-        is_resumed = loop.resume()
+            keeper = Keeper(folder, journal, feed, data)
+        is_resumed = keeper is not None and keeper.resume()
         if not is_resumed:
             feed.align(run.step)
-        if loop.has_peers:
+        if has_peers:
             place = None if feed.loader is None else feed.loader.state_dict()
             exchange("starting to fit", step_count_and_settings=settings, loader_state=place)
         first, run.epoch = run.step, feed.epoch
@@ -179,11 +222,13 @@ def fit(
         for callback in callbacks:
             callback.on_start(run)
             stack.callback(callback.on_end, run)
-        if not is_resumed:
-            loop.note_start()
+        if keeper:
+            keeper.folder.expect(peek(run))
+            if not is_resumed:
+                keeper.note_start()
         total = steps if epochs is None else feed.length and epochs * feed.length
-        bar = stack.enter_context(contextlib.closing(Progress(progress, first, total)))
-        reason = loop.train(bar, signals)
+        journal.progress = stack.enter_context(contextlib.closing(Progress(progress, first, total)))
+        reason = Loop(journal, feed, keeper, has_peers).train(signals, is_resumed)
 
     if reason == "interrupted":
         saved = (
@@ -200,9 +245,9 @@ def fit(
             f"fit resumed the run in {checkpoint_dir} at step {first}, and nothing was left to "
             "train, so this is that run's result. For a new run, use another checkpoint_dir."
         )
-    if loop.skipped:
-        warn(f"{loop.skipped} steps were not finite, and changed nothing.")
-    at = loop.memory.best_step
+    if journal.skipped:
+        warn(f"{journal.skipped} steps were not finite, and changed nothing.")
+    at = journal.memory.best_step
     best = folder.file(at) if folder and at is not None else None
     return FitResult(
         state=run.state,

@@ -1,23 +1,14 @@
 """The curves of a run."""
 
 import array
-import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from embrax.core.checks import import_extra
 from embrax.core.errors import ConfigError
 from embrax.records.atomic import PathLike, as_path
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This needs {module.partition('.')[0]}. Install it, or embrax's extra [{extra}]."
-        ) from error
 
 
 class History(Mapping[str, list[float]]):

@@ -13,13 +13,16 @@ def all_finite(arrays: Any) -> Array:
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(arrays)], bool).all()
 
 
+def squared_norm(arrays: Any) -> Any:
+    return sum((x * x.conj()).real.sum() for x in map(widen, jax.tree.leaves(arrays)))
+
+
 def is_usable(loss: Any, grads: Any) -> Array:
     """Whether the loss and the gradient's squared norm are finite.
 
     That is quicker than a test of each value, and refuses what would overflow in the optimiser.
     """
-    squares = ((x * x.conj()).real.sum() for x in map(widen, jax.tree.leaves(grads)))
-    return jnp.isfinite(loss) & jnp.isfinite(sum(squares))
+    return jnp.isfinite(loss) & jnp.isfinite(squared_norm(grads))
 
 
 def stays_finite(new: Any, old: Any) -> Any:

@@ -92,3 +92,9 @@ def evaluation_weights(opt_state: Any, params: dict[str, Any]) -> dict[str, Any]
         state = state._replace(z={path: state.z[path] for path in own})
         params = params | optax.contrib.schedule_free_eval_params(state, own)
     return params
+
+
+def schedule_count(opt_state: Any) -> Any:
+    """The count that the optimiser's first schedule reads, or `None` if it has no schedule."""
+    kinds = "ScaleByScheduleState", "WrappedScheduleState", "InjectHyperparamsState"
+    return next((x.count for x in states_in(opt_state) if type(x).__name__ in kinds), None)

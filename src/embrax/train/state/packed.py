@@ -126,7 +126,7 @@ class Packed:
         return tuple(_averaged(arrays, flags, sharding if is_spread else None))
 
     @property
-    def _stack_axis(self) -> int:
+    def stack_axis(self) -> int:
         """Stacks lie behind the axes that `replicate` or `vmap` put in front of every leaf."""
         return len(getattr(self.step, "shape", ()))
 
@@ -136,7 +136,7 @@ class Packed:
         buffers, fixed = (list(map(local, x)) for x in (self.merged("buffers"), self.fixed))
         if structure.mastered:
             weights = list(map(jnp.astype, weights, structure.stack_dtypes))
-        by_path = structure.by_path(list(map(local, weights)), self._stack_axis)
+        by_path = structure.by_path(list(map(local, weights)), self.stack_axis)
         return structure.model(by_path, buffers, fixed)
 
     def model_to_evaluate(self) -> Any:
@@ -152,12 +152,12 @@ class Packed:
     def masters(self) -> dict[str, Array]:
         if not self.structure.mastered:
             return {}
-        weights = self.structure.by_path(list(map(local, self.merged("weights"))), self._stack_axis)
+        weights = self.structure.by_path(list(map(local, self.merged("weights"))), self.stack_axis)
         return {path: weights[path] for path in self.structure.mastered}
 
     def opt_state(self) -> Any:
         packed = list(map(local, self.merged("moments")))
-        arrays = self.structure.moment_packing.unpack(packed, self._stack_axis)
+        arrays = self.structure.moment_packing.unpack(packed, self.stack_axis)
         return jax.tree.unflatten(self.structure.opt_structure, arrays)
 
     def rng(self) -> Array:

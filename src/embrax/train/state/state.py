@@ -1,7 +1,7 @@
 """Everything that a train step changes, as one pytree."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 
 from embrax.core.checks import require_at_least
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.node import Node
+from embrax.core.node import N
 from embrax.core.query import require_initialized, trainable
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import put
@@ -20,12 +20,19 @@ from embrax.train.state.packed import Packed, Variables, local
 from embrax.train.state.packing import copy_array
 from embrax.train.state.structure import Structure
 
+if TYPE_CHECKING:  # Before Python 3.13 only type checkers know a default.
+    import typing_extensions
+
+    M = typing_extensions.TypeVar("M", default=Any)
+else:
+    M = TypeVar("M")
+
 # Orbax files the leaves under these names.
 _CHILDREN = "weights", "moments", "buffers", "step", "slot", "scaling", "fixed", "key"
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class TrainState:
+class TrainState(Generic[M]):
     """A model, its optimiser's state, a key and a step count. Make one with `create`.
 
     It is an immutable pytree. Its leaves are an internal layout, so read it through `model`,
@@ -37,8 +44,8 @@ class TrainState:
 
     @classmethod
     def create(
-        cls, model: Node, optimizer: Any, rng: Array, *, master_weights: bool = True
-    ) -> "TrainState":
+        cls, model: N, optimizer: Any, rng: Array, *, master_weights: bool = True
+    ) -> "TrainState[N]":
         """A state at step 0, with copies of the model's arrays. `rng` seeds dropout.
 
         The optimiser sees `trainable(model)`, a dict keyed by path. With `master_weights` it sees
@@ -53,15 +60,15 @@ class TrainState:
         masters = masters_of(model) if master_weights else None
         opt_state = optimizer.init(trainable(model) | (masters or {}))
         new = Packed.of(model, optimizer, opt_state, rng, np.int32(0), masters)
-        return cls(new.holding(new.changing, jax.tree.map(copy_array, new.constant)))
+        return cls(new.holding(new.changing, jax.tree.map(copy_array, new.constant)))  # type: ignore[return-value]
 
-    def __deepcopy__(self, memo: object) -> "TrainState":
+    def __deepcopy__(self, memo: object) -> "TrainState[M]":
         return TrainState(self._packed.copy())
 
     @property
-    def model(self) -> Any:
+    def model(self) -> M:
         """One ordinary model. Where a strategy keeps replicas, their average."""
-        return self._packed.model()
+        return self._packed.model()  # type: ignore[no-any-return]
 
     @property
     def opt_state(self) -> Any:
@@ -78,7 +85,7 @@ class TrainState:
         """The key from which each step derives its own."""
         return self._packed.rng()
 
-    def apply_gradients(self, grads: dict[str, Array], **extra_args: Any) -> "TrainState":
+    def apply_gradients(self, grads: dict[str, Array], **extra_args: Any) -> "TrainState[M]":
         """The state after one optimiser update, from gradients by path as `ex.grad` gives them.
 
         As in a train step, non-finite gradients advance `step` and change nothing else.
@@ -115,7 +122,7 @@ class TrainState:
 
     def replace(
         self, *, model: Any = None, opt_state: Any = None, step: Any = None, rng: Any = None
-    ) -> "TrainState":
+    ) -> "TrainState[M]":
         """A copy with the given parts changed, and without any strategy's own state.
 
         Replicas are averaged and queued gradients dropped, so `state.replace()` lets any strategy

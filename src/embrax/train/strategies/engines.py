@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -24,7 +25,10 @@ ENGINES = "pmap", "jit"
 
 
 class Backward(NamedTuple):
-    """One batch's result. `grads` has the structure of the weights."""
+    """One batch's result. `grads` has the structure of the weights.
+
+    Where they have a further, leading axis, their sum over it is the gradient.
+    """
 
     grads: tuple[Array, ...]
     loss: Mean
@@ -116,19 +120,23 @@ class Step:
         mesh, objective = self.mesh, self.objective
         assert mesh is not None
 
-        def device(shared: Any, shard: Any, args: Any) -> Any:
-            fixed, key, loss_scale = shared
+        count = self.rows.total
+        places = Rows(((0, count),)).dealt(np.arange(count), mesh.size, self.accumulate)
+        names = "fixed", "extra", "step", "key", "loss_scale"
+
+        def device(shared: dict[str, Any], rows: Any, args: Any) -> Any:
             if mesh.size > 1:
-                key = jax.random.fold_in(key, jax.lax.axis_index(self.batch_axes))
-            own = dataclasses.replace(objective, fixed=fixed, key=key, loss_scale=loss_scale)
-            return fn(dataclasses.replace(self, objective=own, batch=shard), *args)
+                index = jax.lax.axis_index(self.batch_axes)
+                shared = shared | {"key": jax.random.fold_in(shared["key"], index)}
+            own = dataclasses.replace(objective, **shared, places=rows[1])
+            return fn(dataclasses.replace(self, objective=own, batch=rows[0]), *args)
 
         specs = PartitionSpec(), PartitionSpec(self.batch_axes), specs
         dealt = self.rows.dealt(self.batch, mesh.size, self.accumulate)
         mapped = jax.shard_map(
             device, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False
         )
-        return mapped((objective.fixed, objective.key, objective.loss_scale), dealt, args)
+        return mapped({name: getattr(objective, name) for name in names}, (dealt, places), args)
 
     def _loss_at(self, variables: Variables, params: dict[str, Array]) -> Array:
         objective, batch = self.objective, self.rows.unpadded(self.batch)
@@ -180,14 +188,20 @@ class Step:
             return None
 
     def _in_users_pmap(self, variables: Variables) -> Any:
-        key = jax.random.fold_in(self.objective.key, jax.lax.axis_index(REPLICA_AXIS))
-        own = dataclasses.replace(self, objective=dataclasses.replace(self.objective, key=key))
+        index, count = jax.lax.axis_index(REPLICA_AXIS), self.rows.total
+        whole = dataclasses.replace(
+            self.objective, total_rows=count * jax.lax.axis_size(REPLICA_AXIS)
+        )
+        key, places = jax.random.fold_in(whole.key, index), index * count + jnp.arange(count)
+        own = dataclasses.replace(
+            self, objective=dataclasses.replace(whole, key=key, places=places)
+        )
         varying = variables._replace(weights=vary(variables.weights, frozenset([REPLICA_AXIS])))
         try:
             grads, found = own._shard(varying, split_sizes(self.rows.total, self.accumulate))
         except _NeedsWholeBatch:
             batch = jax.tree.map(_gathered, self.batch)
-            return as_only_replica(lambda: self._whole(self.objective, variables, batch))
+            return as_only_replica(lambda: self._whole(whole, variables, batch))
         grads, means = bucketed_psum((grads, found[:2]), REPLICA_AXIS)
         return grads, Forward._make((*means, found.buffers))
 

@@ -48,10 +48,10 @@ class LocalSGD(Strategy):
 
     def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
         own, shared = PartitionSpec(_AXIS), PartitionSpec()
-        variables, (loss, metrics), finite = step.on_each_device(
-            self._replica, (variables,), own, (own, shared, shared)
+        variables, grads, (loss, metrics), finite = step.on_each_device(
+            self._replica, (variables,), own, (own, own, shared, shared)
         )
-        return variables, Backward((), loss, metrics, variables.buffers, finite)
+        return variables, Backward(grads, loss, metrics, variables.buffers, finite)
 
     def _replica(self, step: Step, variables: Variables) -> Any:
         """Between syncs only the metrics and one flag cross devices."""
@@ -76,7 +76,9 @@ class LocalSGD(Strategy):
         weights, buffers = jax.lax.cond(is_due, averaged, lambda *same: same, *kept)
         own = {"since_sync": jnp.where(is_due, 0, since_sync)}
         variables = Variables(weights, moments, buffers, own)
-        return jax.tree.map(lambda x: x[None], variables), means, finite
+        share = 1 if isinstance(found.loss, Sum) else found.loss.count / means[0].count
+        parts = variables, tuple(g * share for g in grads)
+        return *jax.tree.map(lambda x: x[None], parts), means, finite
 
     def _own_gradients(self, step: Step, variables: Variables) -> Any:
         """Replicas may have different numbers of rows, and one may have none."""

@@ -112,7 +112,7 @@ def place_state(state: Packed, strategy: Strategy | None) -> Packed:
         names = [*(paths[x[0]].path for x in groups), *(x.path for x in state.structure.fixed)]
         arrays = dict(zip(names, (*state.variables.weights, *state.fixed), strict=True))
         warn_of_undone_splits(strategy, arrays, (*layout[0][0].weights, *layout[1][0]))
-    state = state.holding(*jax.tree.map(_move, (state.changing, state.constant), layout))
+    state = state.holding(*jax.tree.map(put, (state.changing, state.constant), layout))
     if state.owner == wanted.owner:
         return state
     places = shardings(strategy, wanted)[0][0]
@@ -134,10 +134,3 @@ def warn_of_undone_splits(
                 "ex.Sharded(tensor=..., rules=...). To accept this, call strategy.place(model)."
             )
             return
-
-
-def _move(array: Any, sharding: Any) -> Any:
-    if not is_traced(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = put(jax.random.key_data(array), sharding)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    return put(array, sharding)

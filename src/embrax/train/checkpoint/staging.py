@@ -1,0 +1,73 @@
+"""Copying tensors to the host, so that steps can go on while they are written."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from embrax.core.processes import to_host
+from embrax.train.checkpoint.contents import Tensor, is_key
+
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+def _is_in_host_memory(array: Any) -> bool:
+    """Whether NumPy would give a view of the array, and not a copy."""
+    if not isinstance(array, jax.Array) or is_key(array):
+        return False
+    is_whole = array.is_fully_addressable or array.is_fully_replicated
+    return is_whole and next(iter(array.devices())).platform == "cpu"
+
+
+def _fill(room: Any, array: jax.Array) -> None:
+    for shard in {str(x.index): x for x in array.addressable_shards}.values():
+        room[shard.index] = np.asarray(shard.data)
+
+
+class Stage:
+    """Keeps its memory between saves, since new pages take many times longer than the copy."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[Any, list[Any]] = collections.defaultdict(list)
+
+    def reserve(self, kinds: Iterable[tuple[tuple[int, ...], Any]]) -> None:
+        for shape, dtype in kinds:
+            self._rooms[shape, dtype].append(np.full(shape, 0, dtype))
+
+    @staticmethod
+    def needed_for(arrays: Iterable[Any]) -> list[tuple[tuple[int, ...], Any]]:
+        return [(x.shape, x.dtype) for x in arrays if _is_in_host_memory(x)]
+
+    def copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors on the host, good until the next call. Every process must call this.
+
+        Only the first keeps anything.
+        """
+        arrays = {id(x.array): x for x in tensors.values()}
+        if jax.process_index():
+            for tensor in arrays.values():
+                if not getattr(tensor.array, "is_fully_replicated", True):
+                    to_host(tensor.array)
+            return {}
+        free, self._rooms, host = self._rooms, collections.defaultdict(list), {}
+        with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+            copies = []
+            for key, tensor in arrays.items():
+                array = tensor.array
+                if tensor.is_constant or not _is_in_host_memory(array):
+                    host[key] = to_host(array)
+                    continue
+                kind = array.shape, array.dtype
+                host[key] = free[kind].pop() if free[kind] else np.empty(*kind)
+                self._rooms[kind].append(host[key])
+                copies.append(pool.submit(_fill, host[key], array))
+        for copy in copies:
+            copy.result()
+        return {
+            name: dataclasses.replace(x, array=host[id(x.array)]) for name, x in tensors.items()
+        }
