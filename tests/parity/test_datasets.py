@@ -7,8 +7,10 @@ import torch
 from torch.utils import data as torch_data
 
 import embrax as ex
+from tests.support import KEY, new_state
 
 X, Y = torch.arange(14.0).reshape(7, 2), torch.arange(7)
+TWELVE = torch_data.TensorDataset(torch.ones(12, 1), torch.arange(12))
 
 
 def assert_same_batches(ours, theirs):
@@ -62,6 +64,38 @@ def test_torchs_distributed_sampler_moves_through_its_epochs():
     for epoch in range(3):
         theirs.set_epoch(epoch)
         assert_same_batches(loader, torch_data.DataLoader(dataset, 3, sampler=theirs))
+
+
+def visits(folder, steps, **order):
+    """The samples of each step of a run with a new loader of torch's, as bits of a number."""
+
+    def loss_fn(model, batch):
+        return model(batch[0]).mean(), {"bits": ex.Sum((2 ** batch[1]).sum())}
+
+    loader = torch_data.DataLoader(TWELVE, 3, **order)
+    state = new_state(ex.nn.Linear(1, 1).init(KEY))
+    result = ex.fit(state, loss_fn, loader, steps=steps, checkpoint_dir=folder, progress=False)
+    return list(result.history["bits"])
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5])
+def test_a_run_on_torchs_loader_and_distributed_sampler_resumes_with_each_sample_once(
+    tmp_path, stop
+):
+    first, second, theirs = (torch_data.DistributedSampler(TWELVE, 1, 0) for _ in range(3))
+    expected = []
+    for epoch in range(2):
+        theirs.set_epoch(epoch)
+        expected += (2 ** np.reshape(list(theirs), (4, 3))).sum(1).tolist()
+    visits(tmp_path, stop, sampler=first)
+    assert visits(tmp_path, 8, sampler=second) == expected
+    assert sum(expected[:4]) == sum(expected[4:]) == 2**12 - 1
+
+
+def test_a_run_on_torchs_shuffling_loader_says_when_it_resumes_inside_an_epoch(tmp_path):
+    visits(tmp_path, 2, shuffle=True, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(ex.EmbraxWarning, match="may repeat some samples"):
+        visits(tmp_path, 4, shuffle=True, generator=torch.Generator().manual_seed(1))
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

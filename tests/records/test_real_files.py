@@ -31,6 +31,13 @@ def test_a_tar_file_is_named_as_one(tmp_path):
         ex.list_tensors(tmp_path / "old.pth")
 
 
+def test_a_chained_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ex.ConfigError, match="is a URL"):
+        ex.save({"w": np.ones(1)}, "simplecache::gs://bucket/m")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_tensor_of_an_unknown_dtype_can_be_ignored(tmp_path):
     entries = {"weight": ("F32", [1, 1], [0, 4]), "packed": ("F4", [4], [4, 6])}
     fields = "dtype", "shape", "data_offsets"

@@ -21,8 +21,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def is_url(path: PathLike) -> bool:
-    """`Path` merges a URL's two slashes, so one is enough."""
-    return bool(re.match(r"[A-Za-z][\w+.-]+:/", str(path)))
+    """`Path` merges a URL's two slashes, so one is enough. fsspec chains schemes with `::`."""
+    return bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+:/", str(path)))
 
 
 def as_path(path: PathLike) -> Path:

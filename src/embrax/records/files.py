@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 from embrax.core.errors import RecordError
+from embrax.core.paths import join
 from embrax.records.container import MODEL_PREFIX, RUN_KEY, TensorFile, open_tensors
 from embrax.records.foreign import open_torch, open_zip
 from embrax.records.header import unique_keys
@@ -46,47 +47,35 @@ class _Gathered(Source):
         return source.read(key)
 
 
-class _Checkpoint(_Gathered):
-    """A training run's model. Its header names other sets of weights, such as an average.
+def _weights_of_run(file: TensorFile, prefix: str | None) -> Source:
+    """A training run's model, or another set of weights that its header names, such as an average.
 
-    Each is a list of the prefixes of tensors, in which a later one's replace an earlier one's.
+    A set is a list of the prefixes of tensors, in which a later one's replace an earlier one's.
     """
 
-    def __init__(self, file: TensorFile) -> None:
-        self._file, self._named = file, json.loads(file.metadata[RUN_KEY]).get("sets", {})
-        super().__init__(file.label, self._under([MODEL_PREFIX], ""), file.classes)
+    def places(name: str) -> dict[str, tuple[Source, str]]:
+        keys = ((x, key) for x in sets[name] for key in file.shapes if key.startswith(x))
+        return {join(name, key.removeprefix(x)): (file, key) for x, key in keys}
 
-    def _under(self, prefixes: list[str], new: str) -> dict[str, tuple[Source, str]]:
-        keys = ((x, key) for x in prefixes for key in self._file.shapes if key.startswith(x))
-        return {new + key.removeprefix(x): (self._file, key) for x, key in keys}
-
-    def chosen(self, prefix: str) -> Source:
-        if prefix[:-1] in self._named:
-            return _Gathered(self.label, self._under(self._named[prefix[:-1]], prefix), {})
-        if self._named and not self.shapes:
-            raise RecordError(
-                f"{self.label} holds several models: {', '.join(self._named)}. Name one as prefix=."
-            )
-        return self
-
-
-def one_set(source: Source, prefix: str) -> Source:
-    """Of a file's several sets of weights, the one that `prefix` names, or else the usual one."""
-    if isinstance(source, _Checkpoint):
-        return source.chosen(prefix)
-    if not source.sets:
-        return source
-    named = next((name for name in source.sets if prefix.startswith(name)), None)
-    chosen, cut = (named, "") if named else (source.sets[0],) * 2
-    keys = (key for key in source.shapes if key.startswith(chosen))
-    return _Gathered(source.label, {key.removeprefix(cut): (source, key) for key in keys}, {})
+    sets = json.loads(file.metadata[RUN_KEY]).get("sets", {"": [MODEL_PREFIX]})
+    if prefix and prefix[:-1] in sets:
+        return _Gathered(file.label, places(prefix[:-1]), {})
+    if "" in sets:
+        return _Gathered(file.label, places(""), file.classes)
+    if prefix is not None:
+        raise RecordError(
+            f"{file.label} holds several models: {', '.join(sets)}. Name one as prefix=."
+        )
+    return _Gathered(file.label, {k: x for name in sets for k, x in places(name).items()}, {})
 
 
 @contextlib.contextmanager
-def open_weights(path: Path) -> Iterator[Source]:
+def open_weights(path: Path, prefix: str | None = None) -> Iterator[Source]:
+    """Of a file's several sets of weights, the one that `prefix` chooses. `None` gives all."""
     file = _find_in(path) if path.is_dir() else path
     with contextlib.ExitStack() as stack:
-        yield _open_index(file, stack) if sniff(file) == "json" else _open_file(file, stack)
+        is_index = sniff(file) == "json"
+        yield _open_index(file, stack) if is_index else _open_file(file, stack, prefix)
 
 
 def _find_in(folder: Path) -> Path:
@@ -108,16 +97,16 @@ def _find_in(folder: Path) -> Path:
     )
 
 
-def _open_file(path: Path, stack: contextlib.ExitStack) -> Source:
+def _open_file(path: Path, stack: contextlib.ExitStack, prefix: str | None) -> Source:
     kind = sniff(path)
     if kind == "zip":
-        return open_zip(path, stack)
+        return open_zip(path, stack, prefix)
     if kind == "pickle":
-        return open_torch(path)
+        return open_torch(path, prefix)
     file = stack.enter_context(open_tensors(path))
     if RUN_KEY not in file.metadata:
         return file
-    return _Checkpoint(file)
+    return _weights_of_run(file, prefix)
 
 
 def _read_index(index: Path) -> dict[str, str]:
@@ -151,7 +140,7 @@ def _open_index(index: Path, stack: contextlib.ExitStack) -> Source:
             f"{index} names shards that are missing: {', '.join(map(repr, absent))}. "
             f"Download them into {index.parent}."
         )
-    opened = {path: _open_file(path, stack) for path in dict.fromkeys(paths.values())}
+    opened = {path: _open_file(path, stack, "") for path in dict.fromkeys(paths.values())}
     places = {key: (opened[paths[shard]], key) for key, shard in shard_of.items()}
     for key, (source, _) in places.items():
         if key not in source.shapes:

@@ -2,26 +2,25 @@
 
 import contextlib
 import math
+import os
 import pickle
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from embrax.core.errors import RecordError
 from embrax.records import unpickling
 from embrax.records.header import damaged
-from embrax.records.memory import MappingSource, is_numeric, is_torch_tensor
+from embrax.records.memory import MappingSource, is_numeric
 from embrax.records.source import HostArray, Source, row_slices
+from embrax.records.weight_sets import find_weights, no_weights
 
-_WEIGHT_KEYS = (
-    *("state_dict", "model_state_dict", "model_state", "model"),
-    *("module", "net", "network", "weights", "params"),
-)
+_FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 @contextlib.contextmanager
@@ -36,21 +35,18 @@ def _reading(path: Path) -> Iterator[None]:
         raise damaged(path, f"it is truncated or cannot be read ({cause})") from None
 
 
-def open_zip(path: Path, stack: contextlib.ExitStack) -> Source:
+def open_zip(path: Path, stack: contextlib.ExitStack, prefix: str | None) -> Source:
     with _reading(path):
         archive = stack.enter_context(zipfile.ZipFile(path))
         names = archive.namelist()
         if any(name.endswith("/constants.pkl") for name in names):
-            raise RecordError(
-                f"{path} is a TorchScript program, and embrax runs no code from files. "
-                "Save its state_dict() instead."
-            )
+            raise _torchscript(path)
         if not any(name.endswith("/data.pkl") for name in names):
             return _NpzSource(path, archive)
         # torch.load skips the checksums. torch.save can be told to leave them all at zero.
         if any(info.CRC for info in archive.infolist()) and (bad := archive.testzip()):
             raise damaged(path, f"{bad} does not match its checksum")
-    return open_torch(path)
+    return open_torch(path, prefix)
 
 
 class _NpzSource(Source):
@@ -90,7 +86,7 @@ class _NpzSource(Source):
             yield rows, np.asarray(array[rows], self.dtypes[name])
 
 
-def open_torch(path: Path) -> Source:
+def open_torch(path: Path, prefix: str | None) -> Source:
     try:
         import torch
     except ImportError:
@@ -105,56 +101,43 @@ def open_torch(path: Path) -> Source:
         )
     # Given a name, torch.load would choose its reader by the suffix.
     with _reading(path), open(path, "rb") as stream:
-        if stream.read(1) == pickle.PROTO and tarfile.is_tarfile(path):  # torch would unpack it.
-            raise damaged(path, "it is both a pickle and a tar archive")
+        _require_plain_pickle(torch, stream, path)
         stream.seek(0)
-        if stream.read(1) == pickle.PROTO:
-            stream.seek(0)
-            if not isinstance(unpickling.load(stream, encoding="bytes"), int):
-                raise _no_weights(path)
-        stream.seek(0)
-        content = torch.load(stream, "cpu", pickle_module=unpickling, weights_only=False)
-        sets = _find_weights(content, path)
-        source = MappingSource(sets if len(sets) > 1 else next(iter(sets.values())), str(path))
-        source.sets = tuple(f"{name}." for name in sets) if len(sets) > 1 else ()
-        return source
+        # Unchecked, a sparse tensor's index could make to_dense write outside its memory.
+        with torch.sparse.check_sparse_tensor_invariants():
+            content = _unpickle(torch, stream, path)
+        return MappingSource(find_weights(content, path, prefix), str(path))
 
 
-def _no_weights(path: Path) -> RecordError:
+def _require_plain_pickle(torch: Any, stream: BinaryIO, path: Path) -> None:
+    """Refuses what `torch.load` would run or unpack, judging as it does."""
+    head = stream.read(4)
+    stream.seek(0)
+    if head == b"PK\x03\x04":
+        if "constants.pkl" in torch.PyTorchFileReader(stream).get_all_records():
+            raise _torchscript(path)
+    elif tarfile.is_tarfile(path):
+        raise damaged(path, "it is both a pickle and a tar archive")
+    elif not isinstance(unpickling.load(stream, encoding="bytes"), int):
+        raise no_weights(path)
+
+
+def _unpickle(torch: Any, stream: BinaryIO, path: Path) -> Any:
+    if os.environ.get(_FORCED, "").lower() not in ("1", "y", "yes", "true"):
+        # Python 2 saved NumPy's bytes as text.
+        options = {"weights_only": False, "mmap": False, "errors": "replace"}
+        return torch.load(stream, "cpu", pickle_module=unpickling, **options)
+    try:
+        return torch.load(stream, "cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError:
+        raise RecordError(
+            f"{path} is damaged, or holds Python objects, which torch refuses while {_FORCED} is "
+            "set. Unset it, and embrax passes over them without running their code."
+        ) from None
+
+
+def _torchscript(path: Path) -> RecordError:
     return RecordError(
-        f"{path} holds no named tensors, or only inside Python objects, which embrax never "
-        "rebuilds. Save the weights with torch.save(model.state_dict(), path)."
+        f"{path} is a TorchScript program, and embrax runs no code from files. "
+        "Save its state_dict() instead."
     )
-
-
-def _tensors(content: Any, depth: int = 0) -> dict[str, Any]:
-    """The tensors in nested dicts, without the epochs and settings beside them."""
-    found = {}
-    for key, value in content.items() if isinstance(content, Mapping) and depth < 16 else ():
-        if is_torch_tensor(value):
-            found[key] = value
-        elif inner := _tensors(value, depth + 1):
-            found[key] = inner
-    return found
-
-
-def _find_weights(content: Any, path: Path) -> dict[str, Any]:
-    """The state dict in a checkpoint, and then any beside it that share a key with it.
-
-    Where none has a usual name, each keeps its key as a prefix.
-    """
-    found, name = _tensors(content), ""
-    others: dict[str, Any] = {}
-    if not found:
-        raise _no_weights(path)
-    while len(inner := [key for key in _WEIGHT_KEYS if isinstance(found.get(key), dict)]) == 1:
-        others |= {key: x for key, x in found.items() if key != inner[0] and isinstance(x, dict)}
-        name, found = inner[0], found[inner[0]]
-    keys = tuple(map(str, found))
-    alike = {k: x for k, x in others.items() if any(str(key).endswith(keys) for key in _keys(x))}
-    return {name: found} | {str(key): x for key, x in alike.items() if key != name}
-
-
-def _keys(nested: dict[str, Any]) -> Iterator[Any]:
-    for key, value in nested.items():
-        yield from _keys(value) if isinstance(value, dict) else [key]

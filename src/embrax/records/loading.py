@@ -9,7 +9,7 @@ from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError, warn
 from embrax.core.node import N
 from embrax.records.atomic import PathLike, as_path
-from embrax.records.files import one_set, open_weights
+from embrax.records.files import open_weights
 from embrax.records.fill import fill
 from embrax.records.keys import Patterns, Rules, as_prefix
 from embrax.records.memory import MappingSource
@@ -36,8 +36,7 @@ def load(
     require_module("ex.load", model)
     if isinstance(path, Mapping):
         raise ConfigError("ex.load takes a path. For a mapping of arrays, use ex.load_record.")
-    with open_weights(as_path(path)) as whole:
-        source = one_set(whole, as_prefix(prefix))
+    with open_weights(as_path(path), as_prefix(prefix)) as source:
         return _load(model, source, Options(strict, prefix, rename, ignore, transpose, check_types))
 
 

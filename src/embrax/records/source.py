@@ -42,8 +42,6 @@ class Source:
     """For some tensors, the settings of the layer that they were saved from."""
     unreadable: Mapping[str, str] = {}
     """The dtypes that embrax lacks, by tensor. Those are listed as their bytes."""
-    sets: tuple[str, ...] = ()
-    """The prefixes of several sets of weights. The first is the one to load by default."""
     is_thread_safe = False
 
     def blocks(self, name: str) -> Iterator[tuple[slice, HostArray]]:
