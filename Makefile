@@ -18,6 +18,7 @@ lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=src $(BIN)/mypy tests/typing/program.py
 
 parity: $(VENV)/.with-parity
 	$(PYTEST) tests/parity $(ARGS)

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,19 @@ class Unsized(Node):
     Its placeholders have `None` for the unknown size.
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        owner = next((base for base in cls.__mro__ if "__call__" in vars(base)), None)
+        if owner is None or issubclass(owner, Unsized):
+            return
+
+        # Declared as a method, this would hide the plain layer's signature from editors and help().
+        @functools.wraps(vars(owner)["__call__"])
+        def call(self: Unsized, /, *args: Any, **kwargs: Any) -> Any:
+            return self._find_size(*args, **kwargs)
+
+        cls.__call__ = call  # type: ignore[method-assign]
+
     def _size_from_input(self, *args: Any, **kwargs: Any) -> int:
         """The unknown size, from the arguments of a call."""
         raise NotImplementedError
@@ -49,7 +63,8 @@ class Unsized(Node):
         """A new plain layer with that size and this layer's settings."""
         raise NotImplementedError
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _find_size(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for a call: notes the size, and gives an output of the right shape."""
         found, binding = _found.get(), open_binding(self)
         if found is None or binding is None:
             raise _still_unsized(self)

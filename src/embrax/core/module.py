@@ -56,6 +56,7 @@ class _FieldReader:
         raise AttributeError(f"{owner.__name__}.{field.name} is not set yet.")
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(param, buffer, skip, dataclasses.field))
 class _ModuleMeta(abc.ABCMeta):
     if not TYPE_CHECKING:  # Type checkers should keep reading each class's own __init__.
 
@@ -72,6 +73,19 @@ class _ModuleMeta(abc.ABCMeta):
             return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
+if TYPE_CHECKING:
+
+    class WritesInit(_ModuleMeta):
+        """The metaclass of a layer with its own `__init__`, which its subclasses then inherit.
+
+        Type checkers make an `__init__` from the fields for each class whose metaclass is exactly
+        `_ModuleMeta`, even if a base has written one.
+        """
+
+else:  # A second metaclass would conflict with those that users derive from the first.
+    WritesInit = _ModuleMeta
+
+
 def _finish(module: "Module") -> None:
     cls = type(module)
     unset = [name for name in cls._roles if not hasattr(module, name)]
@@ -81,7 +95,7 @@ def _finish(module: "Module") -> None:
             "Assign every declared field (None will do), or give it a default."
         )
     values = {name: getattr(module, name) for name in cls._roles}
-    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+    for field in dataclasses.fields(cls):
         value, place = values[field.name], f"{cls.__name__}.{field.name}"
         is_setting = field.type in _SETTINGS and cls.__module__.startswith("embrax.")
         has_axes = bool(getattr(value, "shape", None))
@@ -150,7 +164,6 @@ def _declare(cls: Any) -> None:
     make_exportable(cls)
 
 
-@dataclass_transform(eq_default=False, field_specifiers=(param, buffer, skip, dataclasses.field))
 class Module(Node, metaclass=_ModuleMeta):
     """An immutable dataclass that is also a pytree of arrays.
 

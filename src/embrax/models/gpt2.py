@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -177,6 +177,16 @@ class GPT2(ex.Module):
     def __call__(self, input_ids: Array, attention_mask: Array | None = None) -> Array:
         return self.lm_head(self.features(input_ids, attention_mask))
 
+    @overload
+    def loss(  # type: ignore[overload-overlap]
+        self,
+        input_ids: Array,
+        labels: Array | None = None,
+        attention_mask: Array | None = None,
+        *,
+        reduction: Literal["weighted"],
+    ) -> ex.Mean: ...
+    @overload
     def loss(
         self,
         input_ids: Array,
@@ -184,7 +194,15 @@ class GPT2(ex.Module):
         attention_mask: Array | None = None,
         *,
         reduction: str = "mean",
-    ) -> Any:
+    ) -> Array: ...
+    def loss(
+        self,
+        input_ids: Array,
+        labels: Array | None = None,
+        attention_mask: Array | None = None,
+        *,
+        reduction: str = "mean",
+    ) -> Array | ex.Mean:
         """The cross-entropy of each token given those before it, without holding all the logits.
 
         `labels` are aligned with `input_ids`, and default to them. Padding and labels of -100 do

@@ -21,3 +21,6 @@ from embrax.nn.recurrent import *  # noqa: F403
 from embrax.nn.reshape import *  # noqa: F403
 from embrax.nn.stack import *  # noqa: F403
 from embrax.nn.transformer import *  # noqa: F403
+
+# help() lists imported names only from __all__, and type checkers cannot read a computed one.
+globals()["__all__"] = [name for name in dir() if not name.startswith("_")]

@@ -9,7 +9,7 @@ from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ShapeError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn.functional import activations
 from embrax.nn.functional.operands import require_number
 from embrax.nn.init import constant
@@ -73,7 +73,7 @@ class Threshold(Module):
         return activations.threshold(input, self.threshold, self.value)
 
 
-class Hardtanh(Module):
+class Hardtanh(Module, metaclass=WritesInit):
     """`x` clipped to `[min_val, max_val]`. `min_value` and `max_value` are their old names."""
 
     min_val: float
@@ -117,7 +117,7 @@ class LeakyReLU(Module):
         return activations.leaky_relu(input, self.negative_slope)
 
 
-class PReLU(Module):
+class PReLU(Module, metaclass=WritesInit):
     """`LeakyReLU` with one learned slope, or with one for each channel of `(N, C, ...)`."""
 
     weight: Array = param()

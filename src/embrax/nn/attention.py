@@ -8,7 +8,7 @@ from embrax.core.checks import require_features, require_positive, require_proba
 from embrax.core.edit import replace
 from embrax.core.fields import param
 from embrax.core.lazy import Initializer, lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.scope import next_key
 from embrax.nn import init
 from embrax.nn.functional.attention.multihead import head_size, multi_head_attention_forward
@@ -18,7 +18,7 @@ from embrax.nn.linear import Linear
 __all__ = ["MultiheadAttention", "RotaryEmbedding"]
 
 
-class MultiheadAttention(Module):
+class MultiheadAttention(Module, metaclass=WritesInit):
     """Attention in `num_heads` heads, with projections before and after.
 
     Shapes: `(L, N, embed_dim), (S, N, kdim), (S, N, vdim) -> (L, N, embed_dim)`. `batch_first`
@@ -132,7 +132,7 @@ class MultiheadAttention(Module):
         return self.out_proj(heads), weights
 
 
-class RotaryEmbedding(Module):
+class RotaryEmbedding(Module, metaclass=WritesInit):
     """Turns pairs of features by angles that grow with position. Apply it to queries and keys.
 
     Shapes: `(..., L, dim) -> (..., L, dim)`. `functional.rotary_embedding` has the details.

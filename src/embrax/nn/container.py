@@ -1,14 +1,15 @@
 """Modules that hold other modules, and add no level of their own to paths."""
 
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.node import ties, with_layout
+from embrax.nn.results import Generic, Output
 
 
-class _Container(Module):
+class _Container(Module, metaclass=WritesInit):
     """Layers by position or by name. Named ones are also attributes."""
 
     _inline: ClassVar[str | None] = "layers"
@@ -79,8 +80,10 @@ class Ordered(_Container):
         return ModuleList(items) if isinstance(self, ModuleList) else Sequential(*items)
 
 
-class Sequential(Ordered):
+class Sequential(Ordered, Generic[Output]):
     """Calls its layers in order. Takes layers and plain functions, or one dict of named ones.
+
+    To a type checker it gives an array. Write `Sequential[T]` where the last layer gives a `T`.
 
     >>> Sequential(abs, bin)(-3)
     '0b11'
@@ -89,10 +92,10 @@ class Sequential(Ordered):
     def __init__(self, *args: Module | Callable[..., Any] | Mapping[str, Any]) -> None:
         self._hold(args[0] if len(args) == 1 and isinstance(args[0], Mapping) else args)
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: Any) -> Output:
         for layer in self:
             input = layer(input)
-        return input
+        return cast("Output", input)
 
 
 class ModuleList(Ordered):

@@ -5,14 +5,14 @@ from typing import ClassVar
 from jax import Array
 
 from embrax.core.checks import require_probability
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.scope import next_key
 from embrax.nn.functional.dropouts import drop_channels, dropout
 
 __all__ = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 
 
-class _Dropout(Module):
+class _Dropout(Module, metaclass=WritesInit):
     p: float
     inplace: bool
 
@@ -24,7 +24,7 @@ class _Dropout(Module):
         return next_key(self) if self.training and self.p else None
 
 
-class Dropout(_Dropout, init=False):
+class Dropout(_Dropout):
     """In training, zeroes each element with probability `p`, and divides the rest by `1 - p`.
 
     Shapes: any, kept.
@@ -55,19 +55,19 @@ class _ChannelDropout(_Dropout):
         return drop_channels(input, self._dims, self.p, self.training, key, self.channels_last)
 
 
-class Dropout1d(_ChannelDropout, init=False):
+class Dropout1d(_ChannelDropout):
     """`Dropout` of whole channels. Shapes: `(N, C, L)` or `(C, L)`, kept."""
 
     _dims = 1
 
 
-class Dropout2d(_ChannelDropout, init=False):
+class Dropout2d(_ChannelDropout):
     """`Dropout` of whole channels. Shapes: `(N, C, H, W)`, kept."""
 
     _dims = 2
 
 
-class Dropout3d(_ChannelDropout, init=False):
+class Dropout3d(_ChannelDropout):
     """`Dropout` of whole channels. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _dims = 3

@@ -15,7 +15,7 @@ from embrax.core.edit import freeze as freeze_module
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.tracing import is_traced
 from embrax.nn import init
 from embrax.nn.functional.embeddings import check_options, embedding
@@ -33,7 +33,7 @@ def _normal_but_one_row(row: int, key: Array, shape: tuple[int, ...], dtype: Any
     return values
 
 
-class Embedding(Module):
+class Embedding(Module, metaclass=WritesInit):
     """Looks up a row of `weight` for each index.
 
     An index out of range is an error, or under `jit` gives a row of NaN. The row `padding_idx`

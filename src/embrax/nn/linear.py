@@ -13,7 +13,7 @@ from embrax.core.errors import ShapeError
 from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn import init
 from embrax.nn.functional.affine import bilinear, linear
 from embrax.nn.functional.operands import require_number
@@ -22,7 +22,7 @@ from embrax.nn.functional.vectors import cosine_similarity
 __all__ = ["Bilinear", "CosineSimilarity", "LazyLinear", "Linear"]
 
 
-class Linear(Module):
+class Linear(Module, metaclass=WritesInit):
     """Computes `input @ weight.T + bias`.
 
     Shapes: `(..., in_features) -> (..., out_features)`.
@@ -88,7 +88,7 @@ class LazyLinear(Unsized, Linear):
         return Linear(size, self.out_features, self.bias is not None)
 
 
-class Bilinear(Module):
+class Bilinear(Module, metaclass=WritesInit):
     """Computes `input1 @ weight[o] @ input2 + bias[o]` for each output `o`.
 
     Shapes: `(..., in1_features), (..., in2_features) -> (..., out_features)`.

@@ -16,7 +16,7 @@ from embrax.core.errors import ConfigError, warn
 from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import Placeholder, lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.node import (
     N,
     Node,
@@ -42,7 +42,7 @@ __all__ = ["LoRA", "add_lora", "merge_lora"]
 _MOST_LOST = 0.1
 
 
-class LoRA(Module):
+class LoRA(Module, metaclass=WritesInit):
     """A frozen `Linear` whose weight gains `alpha / rank * lora_B @ lora_A`.
 
     `lora_B` starts at zero, so a new adapter changes nothing. `alpha` defaults to `rank`. The

@@ -10,7 +10,7 @@ from embrax.core.checks import require_at_least, require_features, require_posit
 from embrax.core.errors import ConfigError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn import init
 from embrax.nn.functional import normalization
 from embrax.nn.functional.moments import channel_axis
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 
-class LayerNorm(Module):
+class LayerNorm(Module, metaclass=WritesInit):
     """Gives the last axes mean 0 and variance 1, then scales and shifts each element.
 
     Shapes: `(..., *normalized_shape)`, kept.
@@ -74,7 +74,7 @@ class LayerNorm(Module):
         return normalization.layer_norm(input, shape, self.weight, self.bias, self.eps)
 
 
-class RMSNorm(Module):
+class RMSNorm(Module, metaclass=WritesInit):
     """Divides the last axes by their root mean square, then scales each element.
 
     Shapes: `(..., *normalized_shape)`, kept.
@@ -102,7 +102,7 @@ class RMSNorm(Module):
         return normalization.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
-class GroupNorm(Module):
+class GroupNorm(Module, metaclass=WritesInit):
     """Normalises groups of channels in each sample, then scales and shifts each channel.
 
     Shapes: `(N, C, ...)`, or `(N, ..., C)` with `channels_last`, kept.
@@ -147,7 +147,7 @@ class GroupNorm(Module):
         )
 
 
-class LocalResponseNorm(Module):
+class LocalResponseNorm(Module, metaclass=WritesInit):
     """Divides by `(k + alpha * m) ** beta`, with `m` the mean square of `size` nearby channels.
 
     Shapes: `(N, C, L, ...)`, or `(N, L, ..., C)` with `channels_last`, kept.

@@ -12,7 +12,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional.padding import pad
 from embrax.nn.functional.spatial import Size, is_whole, per_axis, spatial_axes
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 
-class _Pad(Module):
+class _Pad(Module, metaclass=WritesInit):
     _dims: ClassVar[int]
     _mode: ClassVar[str]
 
@@ -79,85 +79,85 @@ class _ZeroPad(_ConstantPad):
         super().__init__(padding, 0.0)
 
 
-class ConstantPad1d(_ConstantPad, init=False):
+class ConstantPad1d(_ConstantPad):
     """Pads the last axis with `value`."""
 
     _dims = 1
 
 
-class ConstantPad2d(_ConstantPad, init=False):
+class ConstantPad2d(_ConstantPad):
     """Pads the last two axes with `value`."""
 
     _dims = 2
 
 
-class ConstantPad3d(_ConstantPad, init=False):
+class ConstantPad3d(_ConstantPad):
     """Pads the last three axes with `value`."""
 
     _dims = 3
 
 
-class ZeroPad1d(_ZeroPad, ConstantPad1d, init=False):
+class ZeroPad1d(_ZeroPad, ConstantPad1d):
     """Pads the last axis with zeros."""
 
 
-class ZeroPad2d(_ZeroPad, ConstantPad2d, init=False):
+class ZeroPad2d(_ZeroPad, ConstantPad2d):
     """Pads the last two axes with zeros."""
 
 
-class ZeroPad3d(_ZeroPad, ConstantPad3d, init=False):
+class ZeroPad3d(_ZeroPad, ConstantPad3d):
     """Pads the last three axes with zeros."""
 
 
-class ReflectionPad1d(_Pad, init=False):
+class ReflectionPad1d(_Pad):
     """Pads the last axis with a mirror image that leaves out the edge."""
 
     _dims, _mode = 1, "reflect"
 
 
-class ReflectionPad2d(_Pad, init=False):
+class ReflectionPad2d(_Pad):
     """Pads the last two axes with a mirror image that leaves out the edge."""
 
     _dims, _mode = 2, "reflect"
 
 
-class ReflectionPad3d(_Pad, init=False):
+class ReflectionPad3d(_Pad):
     """Pads the last three axes with a mirror image that leaves out the edge."""
 
     _dims, _mode = 3, "reflect"
 
 
-class ReplicationPad1d(_Pad, init=False):
+class ReplicationPad1d(_Pad):
     """Pads the last axis by repeating the edge."""
 
     _dims, _mode = 1, "replicate"
 
 
-class ReplicationPad2d(_Pad, init=False):
+class ReplicationPad2d(_Pad):
     """Pads the last two axes by repeating the edge."""
 
     _dims, _mode = 2, "replicate"
 
 
-class ReplicationPad3d(_Pad, init=False):
+class ReplicationPad3d(_Pad):
     """Pads the last three axes by repeating the edge."""
 
     _dims, _mode = 3, "replicate"
 
 
-class CircularPad1d(_Pad, init=False):
+class CircularPad1d(_Pad):
     """Pads the last axis with values from the other end."""
 
     _dims, _mode = 1, "circular"
 
 
-class CircularPad2d(_Pad, init=False):
+class CircularPad2d(_Pad):
     """Pads the last two axes with values from the other end."""
 
     _dims, _mode = 2, "circular"
 
 
-class CircularPad3d(_Pad, init=False):
+class CircularPad3d(_Pad):
     """Pads the last three axes with values from the other end."""
 
     _dims, _mode = 3, "circular"

@@ -10,7 +10,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional import resample
 from embrax.nn.functional.spatial import Size, as_sizes, is_whole, per_axis
@@ -32,7 +32,7 @@ def _axis(name: str, dim: int, shape: Ints) -> int:
     return dim % len(shape)
 
 
-class Identity(Module):
+class Identity(Module, metaclass=WritesInit):
     """Returns its input. The constructor takes any arguments, so it can stand in for any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -42,7 +42,7 @@ class Identity(Module):
         return input
 
 
-class Flatten(Module):
+class Flatten(Module, metaclass=WritesInit):
     """Joins the axes from `start_dim` to `end_dim`, both included, into one.
 
     >>> import jax.numpy as jnp
@@ -70,7 +70,7 @@ class Flatten(Module):
         return input.reshape(*shape[:start], math.prod(shape[start:end]), *shape[end:])
 
 
-class Unflatten(Module):
+class Unflatten(Module, metaclass=WritesInit):
     """Splits the axis `dim` into axes of `unflattened_size`, one of which may be -1.
 
     >>> import jax.numpy as jnp
@@ -105,7 +105,7 @@ class Unflatten(Module):
         return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
-class PixelShuffle(Module):
+class PixelShuffle(Module, metaclass=WritesInit):
     """Moves channels into space. Shapes: `(..., C * r * r, H, W) -> (..., C, H * r, W * r)`."""
 
     upscale_factor: int
@@ -117,7 +117,7 @@ class PixelShuffle(Module):
         return resample.pixel_shuffle(input, self.upscale_factor)
 
 
-class PixelUnshuffle(Module):
+class PixelUnshuffle(Module, metaclass=WritesInit):
     """Moves space into channels. Shapes: `(..., C, H * r, W * r) -> (..., C * r * r, H, W)`."""
 
     downscale_factor: int
@@ -129,7 +129,7 @@ class PixelUnshuffle(Module):
         return resample.pixel_unshuffle(input, self.downscale_factor)
 
 
-class Upsample(Module):
+class Upsample(Module, metaclass=WritesInit):
     """Resizes the 1 to 3 spatial axes of `(N, C, ...)` with `functional.interpolate`.
 
     >>> import jax.numpy as jnp

@@ -12,7 +12,7 @@ from embrax.core.checks import require_features, require_positive, require_proba
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import buffer, param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.replicas import across_replicas
 from embrax.core.scope import is_frozen, write_buffer
 from embrax.nn import init
@@ -20,7 +20,7 @@ from embrax.nn.functional.moments import Statistics, by_input_statistics, by_run
 from embrax.nn.functional.operands import require_number
 
 
-class _RunningNorm(Module):
+class _RunningNorm(Module, metaclass=WritesInit):
     _ranks: ClassVar[tuple[int, ...]]
     _per_instance: ClassVar[bool]
 
@@ -100,7 +100,7 @@ class _RunningNorm(Module):
             write_buffer(self, name, (1 - rate) * widen(as_array(old)) + rate * new, synced=True)
 
 
-class _BatchNorm(_RunningNorm, init=False):
+class _BatchNorm(_RunningNorm):
     _per_instance = False
 
     def _count_batch(self, dtype: DTypeLike) -> Array | float:
@@ -117,7 +117,7 @@ class _BatchNorm(_RunningNorm, init=False):
         return 1 / (count.astype(dtype) + 1)
 
 
-class BatchNorm1d(_BatchNorm, init=False):
+class BatchNorm1d(_BatchNorm):
     """Normalises each channel over the batch, then scales and shifts it.
 
     Training uses the statistics of the whole batch, on all replicas, and moves the running ones
@@ -136,13 +136,13 @@ class BatchNorm1d(_BatchNorm, init=False):
     _ranks = (2, 3)
 
 
-class BatchNorm2d(_BatchNorm, init=False):
+class BatchNorm2d(_BatchNorm):
     """`BatchNorm1d` for images. Shapes: `(N, C, H, W)`, kept."""
 
     _ranks = (4,)
 
 
-class BatchNorm3d(_BatchNorm, init=False):
+class BatchNorm3d(_BatchNorm):
     """`BatchNorm1d` for volumes. Shapes: `(N, C, D, H, W)`, kept."""
 
     _ranks = (5,)
@@ -175,7 +175,7 @@ class _InstanceNorm(_RunningNorm):
         super()._track(running, Statistics(*across_replicas(jnp.stack(seen).mean(1))), rate)
 
 
-class InstanceNorm1d(_InstanceNorm, init=False):
+class InstanceNorm1d(_InstanceNorm):
     """Normalises each channel of each sample.
 
     With `track_running_stats`, training keeps the samples' average statistics, and evaluation
@@ -187,13 +187,13 @@ class InstanceNorm1d(_InstanceNorm, init=False):
     _ranks = (2, 3)
 
 
-class InstanceNorm2d(_InstanceNorm, init=False):
+class InstanceNorm2d(_InstanceNorm):
     """`InstanceNorm1d` for images. Shapes: `(N, C, H, W)` or `(C, H, W)`, kept."""
 
     _ranks = (3, 4)
 
 
-class InstanceNorm3d(_InstanceNorm, init=False):
+class InstanceNorm3d(_InstanceNorm):
     """`InstanceNorm1d` for volumes. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _ranks = (4, 5)

@@ -28,6 +28,7 @@ from embrax.core.static import Static
 from embrax.core.tracing import is_traced, vary, varying_axes
 from embrax.kernels.portable.blocks import scan_blocks
 from embrax.nn.container import Ordered
+from embrax.nn.results import Generic, Output
 
 __all__ = ["Stack"]
 
@@ -38,12 +39,14 @@ class _CannotLoop(Exception):
     """A block changes the type of its input, or Python state, so one trace cannot serve all."""
 
 
-class Stack(Ordered):
+class Stack(Ordered, Generic[Output]):
     """Calls blocks in order, as `x = block(x, *args, **kwargs)`, tracing one for them all.
 
     Paths, records and results are those of a list of the blocks. Neighbours that are alike share
     a loop; one that differs, say by being frozen, runs on its own. With `remat=True` each block
     is computed again in the backward pass, instead of keeping its activations.
+
+    To a type checker it gives an array. Write `Stack[T]` where the blocks pass on a `T`.
 
     >>> import jax.numpy as jnp
     >>> from embrax import nn
@@ -62,16 +65,16 @@ class Stack(Ordered):
         if not all(isinstance(block, Module) for block in self):
             raise ConfigError("Stack holds modules only. Put a function inside a block.")
 
-    def _part(self, items: list[Any]) -> "Stack":
+    def _part(self, items: list[Any]) -> "Stack[Output]":
         return Stack(items[0] if isinstance(self.layers, Mapping) else items, remat=self.remat)
 
-    def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Output:
         def call(block: Any, x: Any, _: None) -> Any:
             return block(x, *args, **kwargs), None
 
         return self._run(call, input, None, (args, kwargs), is_short=False)[0]
 
-    def scan(self, input: Any, per_layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def scan(self, input: Any, per_layer: Any, *args: Any, **kwargs: Any) -> tuple[Output, Any]:
         """Calls `x, out = block(x, item, *args, **kwargs)`, and gives `x` and the stacked `out`.
 
         Each array of `per_layer` has a leading axis of blocks, and `item` holds one block's slices.
@@ -97,7 +100,7 @@ class Stack(Ordered):
 
     def _run(
         self, call: Any, x: Any, per_layer: Any, given: Any, is_short: bool
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Output, Any]:
         def call_for_all(block: Any, *operands: Any) -> Any:
             before = _flat(given)
             result = call(block, *operands)

@@ -87,11 +87,11 @@ class _LazyConvTranspose(_Lazy, ConvTransposeBase):
         )
 
 
-class LazyConv1d(_LazyConv, Conv1d, init=False):
+class LazyConv1d(_LazyConv, Conv1d):
     """Becomes a `Conv1d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConv2d(_LazyConv, Conv2d, init=False):
+class LazyConv2d(_LazyConv, Conv2d):
     """Becomes a `Conv2d` once `init` or `load` has found its `in_channels`.
 
     >>> import jax
@@ -100,17 +100,17 @@ class LazyConv2d(_LazyConv, Conv2d, init=False):
     """
 
 
-class LazyConv3d(_LazyConv, Conv3d, init=False):
+class LazyConv3d(_LazyConv, Conv3d):
     """Becomes a `Conv3d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose1d(_LazyConvTranspose, ConvTranspose1d, init=False):
+class LazyConvTranspose1d(_LazyConvTranspose, ConvTranspose1d):
     """Becomes a `ConvTranspose1d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose2d(_LazyConvTranspose, ConvTranspose2d, init=False):
+class LazyConvTranspose2d(_LazyConvTranspose, ConvTranspose2d):
     """Becomes a `ConvTranspose2d` once `init` or `load` has found its `in_channels`."""
 
 
-class LazyConvTranspose3d(_LazyConvTranspose, ConvTranspose3d, init=False):
+class LazyConvTranspose3d(_LazyConvTranspose, ConvTranspose3d):
     """Becomes a `ConvTranspose3d` once `init` or `load` has found its `in_channels`."""

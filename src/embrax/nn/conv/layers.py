@@ -13,7 +13,7 @@ from embrax.core.errors import ConfigError
 from embrax.core.fields import param
 from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn import init
 from embrax.nn.functional.convolution import (
@@ -25,7 +25,7 @@ from embrax.nn.functional.convolution import (
 from embrax.nn.functional.spatial import Size, as_sizes
 
 
-class _ConvBase(Module):
+class _ConvBase(Module, metaclass=WritesInit):
     """The settings and weights of every convolution. A lazy one has 0 `in_channels`."""
 
     _dims: ClassVar[int]
@@ -165,7 +165,7 @@ class ConvTransposeBase(_ConvBase):
         )
 
 
-class Conv1d(ConvBase, init=False):
+class Conv1d(ConvBase):
     """A convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -174,7 +174,7 @@ class Conv1d(ConvBase, init=False):
     _dims = 1
 
 
-class Conv2d(ConvBase, init=False):
+class Conv2d(ConvBase):
     """A convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -188,7 +188,7 @@ class Conv2d(ConvBase, init=False):
     _dims = 2
 
 
-class Conv3d(ConvBase, init=False):
+class Conv3d(ConvBase):
     """A convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.
@@ -197,7 +197,7 @@ class Conv3d(ConvBase, init=False):
     _dims = 3
 
 
-class ConvTranspose1d(ConvTransposeBase, init=False):
+class ConvTranspose1d(ConvTransposeBase):
     """A transposed convolution over sequences.
 
     Shapes: `([N,] in_channels, L) -> ([N,] out_channels, L')`.
@@ -206,7 +206,7 @@ class ConvTranspose1d(ConvTransposeBase, init=False):
     _dims = 1
 
 
-class ConvTranspose2d(ConvTransposeBase, init=False):
+class ConvTranspose2d(ConvTransposeBase):
     """A transposed convolution over images.
 
     Shapes: `([N,] in_channels, H, W) -> ([N,] out_channels, H', W')`.
@@ -220,7 +220,7 @@ class ConvTranspose2d(ConvTransposeBase, init=False):
     _dims = 2
 
 
-class ConvTranspose3d(ConvTransposeBase, init=False):
+class ConvTranspose3d(ConvTransposeBase):
     """A transposed convolution over volumes.
 
     Shapes: `([N,] in_channels, D, H, W) -> ([N,] out_channels, D', H', W')`.

@@ -6,6 +6,7 @@ from embrax.nn.functional import pools
 from embrax.nn.functional.patches import max_unpool1d, max_unpool2d, max_unpool3d
 from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
 from embrax.nn.functional.spatial import Size
+from embrax.nn.results import array_or_pair
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 
+@array_or_pair
 def max_pool1d(
     input: Array,
     kernel_size: Size,
@@ -48,6 +50,7 @@ def max_pool1d(
     )
 
 
+@array_or_pair
 def max_pool2d(
     input: Array,
     kernel_size: Size,
@@ -65,6 +68,7 @@ def max_pool2d(
     )
 
 
+@array_or_pair
 def max_pool3d(
     input: Array,
     kernel_size: Size,
@@ -187,6 +191,7 @@ def lp_pool3d(
     return pools.lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode, channels_last)
 
 
+@array_or_pair
 def adaptive_max_pool1d(
     input: Array,
     output_size: OutputSize,
@@ -198,6 +203,7 @@ def adaptive_max_pool1d(
     return pools.adaptive_max_pool(1, input, output_size, return_indices, channels_last)
 
 
+@array_or_pair
 def adaptive_max_pool2d(
     input: Array,
     output_size: OutputSize,
@@ -209,6 +215,7 @@ def adaptive_max_pool2d(
     return pools.adaptive_max_pool(2, input, output_size, return_indices, channels_last)
 
 
+@array_or_pair
 def adaptive_max_pool3d(
     input: Array,
     output_size: OutputSize,
@@ -241,6 +248,7 @@ def adaptive_avg_pool3d(
     return pools.adaptive_avg_pool(3, input, output_size, channels_last)
 
 
+@array_or_pair
 def fractional_max_pool2d(
     input: Array,
     kernel_size: Size,
@@ -266,6 +274,7 @@ def fractional_max_pool2d(
     )
 
 
+@array_or_pair
 def fractional_max_pool3d(
     input: Array,
     kernel_size: Size,

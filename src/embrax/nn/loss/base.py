@@ -10,22 +10,30 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement, as_array, as_placement, available_dtype, is_floating
 from embrax.core.errors import ShapeError
 from embrax.core.fields import buffer
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn.functional.losses.reduction import choose_reduction
+from embrax.nn.results import Generic, Reduction, Unweighted
 
 
-class Criterion(Module):
-    """A loss with a `reduction`: `"none"`, `"mean"`, `"sum"` or `"weighted"`."""
+class Criterion(Module, Generic[Reduction], metaclass=WritesInit):
+    """A loss with a `reduction`: `"none"`, `"mean"`, `"sum"` or `"weighted"`.
+
+    A subclass that writes an `__init__` derives from the bare class and from `Generic[Reduction]`,
+    since a type checker cannot follow a constrained type variable through `super().__init__`.
+    """
 
     reduction: str
 
     def __init__(
-        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+        self,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         self.reduction = choose_reduction(reduction, size_average, reduce)
 
 
-class WeightedCriterion(Criterion):
+class WeightedCriterion(Criterion, Generic[Reduction]):
     """A loss with a `weight` that is saved but not trained."""
 
     weight: Array | None = buffer()
@@ -35,7 +43,7 @@ class WeightedCriterion(Criterion):
         weight: Array | None = None,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
         *,
         device: Placement = None,
         dtype: DTypeLike | None = None,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal, overload
 
 from jax import Array
 from jax.typing import DTypeLike
@@ -14,6 +15,7 @@ from embrax.core.checks import (
     require_probability,
 )
 from embrax.core.errors import ConfigError
+from embrax.core.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.ctc import Lengths
 from embrax.nn.functional.losses.fused import LinearCrossEntropyOptions, as_options
@@ -22,9 +24,10 @@ from embrax.nn.functional.losses.operands import require_index
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction
 from embrax.nn.linear import Linear
 from embrax.nn.loss.base import Criterion, WeightedCriterion, require_class_weights
+from embrax.nn.results import Generic, Reduction, Unweighted, Weighted
 
 
-class NLLLoss(WeightedCriterion):
+class NLLLoss(WeightedCriterion, Generic[Reduction]):
     """Minus the log-probability of each label. Shapes: `(N, C, ...), (N, ...)` or `(C,), ()`."""
 
     ignore_index: int
@@ -35,7 +38,7 @@ class NLLLoss(WeightedCriterion):
         size_average: bool | None = None,
         ignore_index: int = -100,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
         *,
         device: Placement = None,
         dtype: DTypeLike | None = None,
@@ -44,13 +47,17 @@ class NLLLoss(WeightedCriterion):
         require_class_weights(self.weight)
         self.ignore_index = require_index("ignore_index", ignore_index)
 
+    @overload
+    def __call__(self: "NLLLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "NLLLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.nll_loss(
             input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )
 
 
-class CrossEntropyLoss(WeightedCriterion):
+class CrossEntropyLoss(WeightedCriterion, Generic[Reduction]):
     """The cross-entropy between the softmax of logits and labels or probabilities.
 
     Shapes: `input` is `(N, C, ...)` or `(C,)`. Labels lack the axis `C`; probabilities have it.
@@ -69,7 +76,7 @@ class CrossEntropyLoss(WeightedCriterion):
         size_average: bool | None = None,
         ignore_index: int = -100,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
         label_smoothing: float = 0.0,
         *,
         device: Placement = None,
@@ -80,6 +87,10 @@ class CrossEntropyLoss(WeightedCriterion):
         self.ignore_index = require_index("ignore_index", ignore_index)
         self.label_smoothing = require_probability("label_smoothing", label_smoothing)
 
+    @overload
+    def __call__(self: "CrossEntropyLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "CrossEntropyLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.cross_entropy(
             input,
@@ -91,7 +102,7 @@ class CrossEntropyLoss(WeightedCriterion):
         )
 
 
-class LinearCrossEntropyLoss(WeightedCriterion):
+class LinearCrossEntropyLoss(WeightedCriterion, Generic[Reduction]):
     """A `Linear` output layer and its cross-entropy, which never holds all the logits.
 
     Shapes: `input` is `(*batch, in_features)`. `target` holds labels `(*batch, *out_features)` or
@@ -114,7 +125,7 @@ class LinearCrossEntropyLoss(WeightedCriterion):
         bias: bool = False,
         device: Placement = None,
         dtype: DTypeLike | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
         weight: Array | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
@@ -134,6 +145,10 @@ class LinearCrossEntropyLoss(WeightedCriterion):
         outputs = self.num_classes * math.prod(self.out_features)
         self.linear = Linear(in_features, outputs, bias, device, dtype)
 
+    @overload
+    def __call__(self: "LinearCrossEntropyLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "LinearCrossEntropyLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         require_features(self, input, self.linear.in_features)
         outputs, bias = (self.num_classes, *self.out_features), self.linear.bias
@@ -150,7 +165,7 @@ class LinearCrossEntropyLoss(WeightedCriterion):
         )
 
 
-class KLDivLoss(Criterion):
+class KLDivLoss(Criterion, Generic[Reduction]):
     """The terms of the KL divergence from log-probabilities `input` to `target`, of one shape.
 
     `reduction="batchmean"` gives the mean divergence of a sample; `"mean"` is over all elements.
@@ -162,17 +177,21 @@ class KLDivLoss(Criterion):
         self,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Literal["batchmean"] | Reduction = "mean",
         log_target: bool = False,
     ) -> None:
         self.reduction = choose_reduction(reduction, size_average, reduce, KL_REDUCTIONS)
         self.log_target = bool(log_target)
 
+    @overload
+    def __call__(self: "KLDivLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "KLDivLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
 
 
-class CTCLoss(Criterion):
+class CTCLoss(Criterion, Generic[Reduction]):
     """Connectionist temporal classification: the loss of a transcript that is not aligned.
 
     Shapes: `(T, N, C), (N, S), (N,), (N,)`. See `functional.ctc_loss` for the other layouts.
@@ -182,12 +201,31 @@ class CTCLoss(Criterion):
     zero_infinity: bool
 
     def __init__(
-        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+        self,
+        blank: int = 0,
+        reduction: Unweighted | Reduction = "mean",
+        zero_infinity: bool = False,
     ) -> None:
         super().__init__(reduction=reduction)
         self.blank = require_at_least("blank", blank, 0)
         self.zero_infinity = bool(zero_infinity)
 
+    @overload
+    def __call__(
+        self: "CTCLoss[str]",
+        log_probs: Array,
+        targets: Array,
+        input_lengths: Lengths,
+        target_lengths: Lengths,
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "CTCLoss[Weighted]",
+        log_probs: Array,
+        targets: Array,
+        input_lengths: Lengths,
+        target_lengths: Lengths,
+    ) -> Mean: ...
     def __call__(
         self, log_probs: Array, targets: Array, input_lengths: Lengths, target_lengths: Lengths
     ) -> Loss:

@@ -1,6 +1,7 @@
 """Losses that ask for a margin between scores or distances."""
 
 from collections.abc import Callable
+from typing import overload
 
 from jax import Array
 from jax.typing import DTypeLike
@@ -10,13 +11,15 @@ from embrax.core.checks import (
     require_choice,
 )
 from embrax.core.errors import ConfigError
+from embrax.core.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.operands import require_number
 from embrax.nn.functional.losses.reduction import Loss
 from embrax.nn.loss.base import Criterion, WeightedCriterion, require_class_weights
+from embrax.nn.results import Generic, Reduction, Unweighted, Weighted
 
 
-class MultiMarginLoss(WeightedCriterion):
+class MultiMarginLoss(WeightedCriterion, Generic[Reduction]):
     """The hinge loss of each label against the other classes. Shapes: `(N, C), (N,)`."""
 
     p: int
@@ -29,7 +32,7 @@ class MultiMarginLoss(WeightedCriterion):
         weight: Array | None = None,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
         *,
         device: Placement = None,
         dtype: DTypeLike | None = None,
@@ -39,23 +42,31 @@ class MultiMarginLoss(WeightedCriterion):
         self.p = int(require_choice("p", p, (1, 2)))
         self.margin = require_number("margin", margin)
 
+    @overload
+    def __call__(self: "MultiMarginLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "MultiMarginLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.multi_margin_loss(
             input, target, self.p, self.margin, self.weight, reduction=self.reduction
         )
 
 
-class MultiLabelMarginLoss(Criterion, init=False):
+class MultiLabelMarginLoss(Criterion[Reduction]):
     """The hinge loss of several labels against the other classes.
 
     Shapes: `(N, C), (N, C)`. A row of `target` lists labels, up to its first -1.
     """
 
+    @overload
+    def __call__(self: "MultiLabelMarginLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "MultiLabelMarginLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.multilabel_margin_loss(input, target, reduction=self.reduction)
 
 
-class MarginRankingLoss(Criterion):
+class MarginRankingLoss(Criterion, Generic[Reduction]):
     """`max(0, margin - target * (input1 - input2))`. All have one rank, and broadcast."""
 
     margin: float
@@ -65,18 +76,26 @@ class MarginRankingLoss(Criterion):
         margin: float = 0.0,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = require_number("margin", margin)
 
+    @overload
+    def __call__(
+        self: "MarginRankingLoss[str]", input1: Array, input2: Array, target: Array
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "MarginRankingLoss[Weighted]", input1: Array, input2: Array, target: Array
+    ) -> Mean: ...
     def __call__(self, input1: Array, input2: Array, target: Array) -> Loss:
         return losses.margin_ranking_loss(
             input1, input2, target, self.margin, reduction=self.reduction
         )
 
 
-class HingeEmbeddingLoss(Criterion):
+class HingeEmbeddingLoss(Criterion, Generic[Reduction]):
     """`input` where `target` is 1, and `max(0, margin - input)` where it is -1. Equal shapes."""
 
     margin: float
@@ -86,16 +105,20 @@ class HingeEmbeddingLoss(Criterion):
         margin: float = 1.0,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = require_number("margin", margin)
 
+    @overload
+    def __call__(self: "HingeEmbeddingLoss[str]", input: Array, target: Array) -> Array: ...
+    @overload
+    def __call__(self: "HingeEmbeddingLoss[Weighted]", input: Array, target: Array) -> Mean: ...
     def __call__(self, input: Array, target: Array) -> Loss:
         return losses.hinge_embedding_loss(input, target, self.margin, reduction=self.reduction)
 
 
-class CosineEmbeddingLoss(Criterion):
+class CosineEmbeddingLoss(Criterion, Generic[Reduction]):
     """`1 - cos` where `target` is 1, and `max(0, cos - margin)` where it is -1.
 
     Shapes: `(N, D), (N, D), (N,)`, or `(D,), (D,), ()`.
@@ -108,18 +131,26 @@ class CosineEmbeddingLoss(Criterion):
         margin: float = 0.0,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = require_number("margin", margin)
 
+    @overload
+    def __call__(
+        self: "CosineEmbeddingLoss[str]", input1: Array, input2: Array, target: Array
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "CosineEmbeddingLoss[Weighted]", input1: Array, input2: Array, target: Array
+    ) -> Mean: ...
     def __call__(self, input1: Array, input2: Array, target: Array) -> Loss:
         return losses.cosine_embedding_loss(
             input1, input2, target, self.margin, reduction=self.reduction
         )
 
 
-class TripletMarginLoss(Criterion):
+class TripletMarginLoss(Criterion, Generic[Reduction]):
     """`max(0, margin + d(anchor, positive) - d(anchor, negative))`, where `d` is the `p`-norm.
 
     Shapes: three of `(..., D)`.
@@ -138,7 +169,7 @@ class TripletMarginLoss(Criterion):
         swap: bool = False,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         super().__init__(size_average, reduce, reduction)
         self.margin = require_number("margin", margin, 0, strict=True)
@@ -146,6 +177,14 @@ class TripletMarginLoss(Criterion):
         self.eps = require_number("eps", eps)
         self.swap = bool(swap)
 
+    @overload
+    def __call__(
+        self: "TripletMarginLoss[str]", anchor: Array, positive: Array, negative: Array
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "TripletMarginLoss[Weighted]", anchor: Array, positive: Array, negative: Array
+    ) -> Mean: ...
     def __call__(self, anchor: Array, positive: Array, negative: Array) -> Loss:
         return losses.triplet_margin_loss(
             anchor,
@@ -159,7 +198,7 @@ class TripletMarginLoss(Criterion):
         )
 
 
-class TripletMarginWithDistanceLoss(Criterion):
+class TripletMarginWithDistanceLoss(Criterion, Generic[Reduction]):
     """The triplet loss for any distance, a function or a module. The default is Euclidean."""
 
     distance_function: Callable[[Array, Array], Array] | None
@@ -172,7 +211,7 @@ class TripletMarginWithDistanceLoss(Criterion):
         distance_function: Callable[[Array, Array], Array] | None = None,
         margin: float = 1.0,
         swap: bool = False,
-        reduction: str = "mean",
+        reduction: Unweighted | Reduction = "mean",
     ) -> None:
         super().__init__(reduction=reduction)
         if distance_function is not None and not callable(distance_function):
@@ -181,6 +220,17 @@ class TripletMarginWithDistanceLoss(Criterion):
         self.margin = require_number("margin", margin, 0, strict=True)
         self.swap = bool(swap)
 
+    @overload
+    def __call__(
+        self: "TripletMarginWithDistanceLoss[str]", anchor: Array, positive: Array, negative: Array
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "TripletMarginWithDistanceLoss[Weighted]",
+        anchor: Array,
+        positive: Array,
+        negative: Array,
+    ) -> Mean: ...
     def __call__(self, anchor: Array, positive: Array, negative: Array) -> Loss:
         return losses.triplet_margin_with_distance_loss(
             anchor,

@@ -1,6 +1,6 @@
 """Pools that space their windows to reach a given output size."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal, overload
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from embrax.core.arrays import Placement, as_array, as_placement, available_dtyp
 from embrax.core.blame import blame
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import buffer
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.node import open_binding
 from embrax.core.scope import next_key
 from embrax.core.tracing import is_traced
@@ -19,9 +19,10 @@ from embrax.kernels.window import Ints
 from embrax.nn.functional import pools
 from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes
+from embrax.nn.results import Generic, Indices
 
 
-class _Adaptive(Module):
+class _Adaptive(Module, metaclass=WritesInit):
     _dims: ClassVar[int]
 
     output_size: OutputSize
@@ -33,27 +34,35 @@ class _Adaptive(Module):
         self.channels_last = bool(channels_last)
 
 
-class _AdaptiveAvgPool(_Adaptive, init=False):
+class _AdaptiveAvgPool(_Adaptive):
     def __call__(self, input: Array) -> Array:
         return pools.adaptive_avg_pool(self._dims, input, self.output_size, self.channels_last)
 
 
-class _AdaptiveMaxPool(_Adaptive):
+class _AdaptiveMaxPool(_Adaptive, Generic[Indices]):
     return_indices: bool
 
     def __init__(
-        self, output_size: OutputSize, return_indices: bool = False, *, channels_last: bool = False
+        self,
+        output_size: OutputSize,
+        return_indices: Indices | Literal[False] = False,
+        *,
+        channels_last: bool = False,
     ) -> None:
         super().__init__(output_size, channels_last=channels_last)
         self.return_indices = bool(return_indices)
 
+    @overload
+    def __call__(self: "_AdaptiveMaxPool[bool]", input: Array) -> Array: ...
+    @overload
+    def __call__(self: "_AdaptiveMaxPool[Literal[True]]", input: Array) -> tuple[Array, Array]: ...
     def __call__(self, input: Array) -> Maxima:
         return pools.adaptive_max_pool(
             self._dims, input, self.output_size, self.return_indices, self.channels_last
         )
 
 
-class _FractionalMaxPool(Module):
+class _FractionalMaxPool(Module, Generic[Indices], metaclass=WritesInit):
     _dims: ClassVar[int]
 
     _random_samples: Array | None = buffer()
@@ -68,7 +77,7 @@ class _FractionalMaxPool(Module):
         kernel_size: Size,
         output_size: Size | None = None,
         output_ratio: Ratio | None = None,
-        return_indices: bool = False,
+        return_indices: Indices | Literal[False] = False,
         _random_samples: Array | None = None,
         *,
         channels_last: bool = False,
@@ -94,6 +103,12 @@ class _FractionalMaxPool(Module):
             samples = samples if dtype is None else samples.astype(available_dtype(dtype))
             self._random_samples = jax.device_put(samples, as_placement(device))
 
+    @overload
+    def __call__(self: "_FractionalMaxPool[bool]", input: Array) -> Array: ...
+    @overload
+    def __call__(
+        self: "_FractionalMaxPool[Literal[True]]", input: Array
+    ) -> tuple[Array, Array]: ...
     def __call__(self, input: Array) -> Maxima:
         samples = self._random_samples
         if samples is None and open_binding(self) is None:
@@ -110,7 +125,7 @@ class _FractionalMaxPool(Module):
         )
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool, init=False):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     """The means of `output_size` windows. `([N,] C, L) -> ([N,] C, L')`.
 
     >>> import jax.numpy as jnp
@@ -121,43 +136,43 @@ class AdaptiveAvgPool1d(_AdaptiveAvgPool, init=False):
     _dims = 1
 
 
-class AdaptiveAvgPool2d(_AdaptiveAvgPool, init=False):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """The means of `output_size` windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AdaptiveAvgPool3d(_AdaptiveAvgPool, init=False):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """The means of `output_size` windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool, init=False):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool[Indices]):
     """The maxima of `output_size` windows. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
 
 
-class AdaptiveMaxPool2d(_AdaptiveMaxPool, init=False):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool[Indices]):
     """The maxima of `output_size` windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AdaptiveMaxPool3d(_AdaptiveMaxPool, init=False):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool[Indices]):
     """The maxima of `output_size` windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class FractionalMaxPool2d(_FractionalMaxPool, init=False):
+class FractionalMaxPool2d(_FractionalMaxPool[Indices]):
     """The maxima of randomly spaced windows. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class FractionalMaxPool3d(_FractionalMaxPool, init=False):
+class FractionalMaxPool3d(_FractionalMaxPool[Indices]):
     """The maxima of randomly spaced windows. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3

@@ -1,14 +1,15 @@
 """Pools whose window slides by a fixed stride."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal, overload
 
 import numpy as np
 from jax import Array
 
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn.functional import pools
 from embrax.nn.functional.pools import Maxima
 from embrax.nn.functional.spatial import Size, per_axis
+from embrax.nn.results import Generic, Indices
 
 
 def _as_given(size: Size) -> Size:
@@ -17,7 +18,7 @@ def _as_given(size: Size) -> Size:
     return sizes if np.iterable(size) else sizes[0]
 
 
-class _Sliding(Module):
+class _Sliding(Module, metaclass=WritesInit):
     _dims: ClassVar[int]
 
     kernel_size: Size
@@ -34,7 +35,7 @@ class _Sliding(Module):
         self.channels_last = bool(channels_last)
 
 
-class _MaxPool(_Sliding):
+class _MaxPool(_Sliding, Generic[Indices]):
     padding: Size
     dilation: Size
     return_indices: bool
@@ -45,7 +46,7 @@ class _MaxPool(_Sliding):
         stride: Size | None = None,
         padding: Size = 0,
         dilation: Size = 1,
-        return_indices: bool = False,
+        return_indices: Indices | Literal[False] = False,
         ceil_mode: bool = False,
         *,
         channels_last: bool = False,
@@ -56,6 +57,10 @@ class _MaxPool(_Sliding):
         self.dilation = _as_given(dilation)
         self.return_indices = bool(return_indices)
 
+    @overload
+    def __call__(self: "_MaxPool[bool]", input: Array) -> Array: ...
+    @overload
+    def __call__(self: "_MaxPool[Literal[True]]", input: Array) -> tuple[Array, Array]: ...
     def __call__(self, input: Array) -> Maxima:
         window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
         return pools.max_pool(self._dims, input, *window, self.return_indices, self.channels_last)
@@ -110,7 +115,7 @@ class _LPPool(_Sliding):
         return pools.lp_pool(self._dims, input, self.norm_type, *window, self.channels_last)
 
 
-class MaxPool1d(_MaxPool, init=False):
+class MaxPool1d(_MaxPool[Indices]):
     """Each window's maximum. `([N,] C, L) -> ([N,] C, L')`.
 
     >>> import jax.numpy as jnp
@@ -121,13 +126,13 @@ class MaxPool1d(_MaxPool, init=False):
     _dims = 1
 
 
-class MaxPool2d(_MaxPool, init=False):
+class MaxPool2d(_MaxPool[Indices]):
     """Each window's maximum. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class MaxPool3d(_MaxPool, init=False):
+class MaxPool3d(_MaxPool[Indices]):
     """Each window's maximum. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
@@ -152,31 +157,31 @@ class AvgPool1d(_AvgPool):
         super().__init__(*settings, channels_last=channels_last)
 
 
-class AvgPool2d(_AvgPool, init=False):
+class AvgPool2d(_AvgPool):
     """Each window's mean. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class AvgPool3d(_AvgPool, init=False):
+class AvgPool3d(_AvgPool):
     """Each window's mean. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3
 
 
-class LPPool1d(_LPPool, init=False):
+class LPPool1d(_LPPool):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, L) -> ([N,] C, L')`."""
 
     _dims = 1
 
 
-class LPPool2d(_LPPool, init=False):
+class LPPool2d(_LPPool):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, H, W) -> ([N,] C, H', W')`."""
 
     _dims = 2
 
 
-class LPPool3d(_LPPool, init=False):
+class LPPool3d(_LPPool):
     """Each window's `sum(x ** p) ** (1 / p)`. `([N,] C, D, H, W) -> ([N,] C, D', H', W')`."""
 
     _dims = 3

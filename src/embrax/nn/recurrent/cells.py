@@ -13,7 +13,7 @@ from embrax.core.checks import require_at_least, require_choice, require_feature
 from embrax.core.errors import ShapeError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.precision import product_dtype
 from embrax.nn import init
 from embrax.nn.functional.recurrence import State, Weights, cell
@@ -63,7 +63,7 @@ def first_state(hx: Any, shapes: Sequence[tuple[int, ...]], input: Array) -> Sta
     return tuple(part for part in parts if part is not None)
 
 
-class _Cell(Module):
+class _Cell(Module, metaclass=WritesInit):
     weight_ih: Array = param()
     weight_hh: Array = param()
     bias_ih: Array | None = param()

@@ -19,7 +19,7 @@ from embrax.core.checks import (
 )
 from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.fields import param
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.scope import next_key
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.dropouts import dropout
@@ -29,7 +29,7 @@ from embrax.nn.recurrent.cells import as_weights, first_state, gate_weights, rnn
 Lengths: TypeAlias = ArrayLike | Sequence[int] | None
 
 
-class _Recurrent(Module):
+class _Recurrent(Module, metaclass=WritesInit):
     """Layers and directions. Each parameter has PyTorch's name, as its path and as an attribute."""
 
     _inline: ClassVar[str | None] = "weights"

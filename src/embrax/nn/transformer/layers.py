@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_choice, require_features
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.nn.attention import MultiheadAttention
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.activations import gelu, relu
@@ -36,7 +36,7 @@ def _residual(x: Array, branch: Function, drop: Function, norm: Function, first:
     return x + drop(branch(norm(x))) if first else norm(x + drop(branch(x)))
 
 
-class TransformerEncoderLayer(Module):
+class TransformerEncoderLayer(Module, metaclass=WritesInit):
     """Self-attention, then a two-layer network, each with a residual connection and a norm.
 
     Shapes: `(S, N, d_model) -> (S, N, d_model)`. `batch_first` puts `N` first, and `N` may be
@@ -104,7 +104,7 @@ class TransformerEncoderLayer(Module):
         return _residual(x, feed, self.dropout2, self.norm2, self.norm_first)
 
 
-class TransformerDecoderLayer(Module):
+class TransformerDecoderLayer(Module, metaclass=WritesInit):
     """Self-attention, attention to `memory`, then a two-layer network.
 
     Shapes: `(T, N, d_model), (S, N, d_model) -> (T, N, d_model)`. `batch_first` puts `N` first,

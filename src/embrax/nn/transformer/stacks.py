@@ -13,7 +13,7 @@ from embrax.core.arrays import Placement, as_placement, available_dtype
 from embrax.core.checks import require_at_least, require_module, require_positive
 from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder
-from embrax.core.module import Module
+from embrax.core.module import Module, WritesInit
 from embrax.core.node import Leaf, rebuild
 from embrax.nn import init
 from embrax.nn.container import ModuleList
@@ -27,7 +27,7 @@ def _fresh(leaf: Leaf) -> Any:
     return dataclasses.replace(leaf.value) if isinstance(leaf.value, Placeholder) else leaf.value
 
 
-class _Blocks(Module):
+class _Blocks(Module, metaclass=WritesInit):
     layers: ModuleList
     norm: Function | None
     num_layers: int
@@ -120,7 +120,7 @@ def _with_xavier(half: Any) -> Any:
     return rebuild(half, redraw) if isinstance(half, Module) else half
 
 
-class Transformer(Module):
+class Transformer(Module, metaclass=WritesInit):
     """An encoder, and a decoder that attends to its output.
 
     Shapes: `(S, N, d_model), (T, N, d_model) -> (T, N, d_model)`. `batch_first` puts `N` first,

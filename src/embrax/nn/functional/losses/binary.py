@@ -20,8 +20,10 @@ from embrax.nn.functional.losses.operands import (
     widen_to,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 
+@array_or_mean
 def binary_cross_entropy(
     input: Array,
     target: Array,
@@ -45,6 +47,7 @@ def binary_cross_entropy(
     return reduce_losses(_weigh(losses, weight), reduction, dtype)
 
 
+@array_or_mean
 def binary_cross_entropy_with_logits(
     input: Array,
     target: Array,
@@ -66,6 +69,7 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(_weigh(losses, weight), reduction, dtype)
 
 
+@array_or_mean
 def multilabel_soft_margin_loss(
     input: Array,
     target: Array,
@@ -85,6 +89,7 @@ def multilabel_soft_margin_loss(
     return reduce_losses(_weigh(losses, weight).mean(-1), reduction, dtype)
 
 
+@array_or_mean
 def soft_margin_loss(
     input: Array,
     target: Array,

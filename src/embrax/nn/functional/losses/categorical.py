@@ -23,8 +23,10 @@ from embrax.nn.functional.losses.operands import (
     widen_to,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 
+@array_or_mean
 def nll_loss(
     input: Array,
     target: Array,
@@ -49,6 +51,7 @@ def nll_loss(
     return reduce_losses(jnp.where(labels.counted, losses, 0), reduction, dtype, shares.sum())
 
 
+@array_or_mean
 def cross_entropy(
     input: Array,
     target: Array,

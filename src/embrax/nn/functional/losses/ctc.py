@@ -22,10 +22,12 @@ from embrax.nn.functional.losses.operands import (
     within,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 Lengths: TypeAlias = Array | Sequence[int] | int
 
 
+@array_or_mean
 def ctc_loss(
     log_probs: Array,
     targets: Array,

@@ -30,6 +30,7 @@ from embrax.nn.functional.losses.operands import (
     wide_dtype,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_total
+from embrax.nn.results import array_or_mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +87,7 @@ def as_options(options: Any) -> LinearCrossEntropyOptions:
     return LinearCrossEntropyOptions(**values)
 
 
+@array_or_mean
 def linear_cross_entropy(
     input: Array,
     linear_weight: Array,

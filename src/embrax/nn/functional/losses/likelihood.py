@@ -22,10 +22,12 @@ from embrax.nn.functional.losses.reduction import (
     choose_reduction,
     reduce_losses,
 )
+from embrax.nn.results import array_or_mean
 
 KL_REDUCTIONS = (*REDUCTIONS, "batchmean")
 
 
+@array_or_mean
 def kl_div(
     input: Array,
     target: Array,
@@ -52,6 +54,7 @@ def kl_div(
     return reduce_losses(losses, reduction, dtype)
 
 
+@array_or_mean
 def poisson_nll_loss(
     input: Array,
     target: Array,
@@ -81,6 +84,7 @@ def poisson_nll_loss(
     return reduce_losses(losses, reduction, dtype)
 
 
+@array_or_mean
 def gaussian_nll_loss(
     input: Array,
     target: Array,

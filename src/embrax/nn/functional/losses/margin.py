@@ -23,10 +23,12 @@ from embrax.nn.functional.losses.operands import (
     widen_to,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 _PAIRS_IN_A_CHUNK = 2**24
 
 
+@array_or_mean
 def multi_margin_loss(
     input: Array,
     target: Array,
@@ -59,6 +61,7 @@ def multi_margin_loss(
     return reduce_losses(losses * label_weights(labels, weight, scores.dtype), reduction, dtype)
 
 
+@array_or_mean
 def multilabel_margin_loss(
     input: Array,
     target: Array,

@@ -19,8 +19,10 @@ from embrax.nn.functional.losses.operands import (
     widen_to,
 )
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 
+@array_or_mean
 def margin_ranking_loss(
     input1: Array,
     input2: Array,
@@ -39,6 +41,7 @@ def margin_ranking_loss(
     return reduce_losses(_hinge(margin - target * (input1 - input2)), reduction, dtype)
 
 
+@array_or_mean
 def hinge_embedding_loss(
     input: Array,
     target: Array,
@@ -56,6 +59,7 @@ def hinge_embedding_loss(
     return reduce_losses(_by_sign(target, input, _hinge(margin - input)), reduction, dtype)
 
 
+@array_or_mean
 def cosine_embedding_loss(
     input1: Array,
     input2: Array,
@@ -85,6 +89,7 @@ def cosine_embedding_loss(
     return reduce_losses(_by_sign(target, 1 - cosine, _hinge(cosine - margin)), reduction, dtype)
 
 
+@array_or_mean
 def triplet_margin_loss(
     anchor: Array,
     positive: Array,
@@ -105,6 +110,7 @@ def triplet_margin_loss(
     return _triplet(anchor, positive, negative, distance, margin, swap, reduction)
 
 
+@array_or_mean
 def triplet_margin_with_distance_loss(
     anchor: Array,
     positive: Array,

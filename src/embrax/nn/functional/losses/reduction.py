@@ -14,7 +14,7 @@ from embrax.core.mean import Mean
 from embrax.core.replicas import shared_denominator
 
 Loss: TypeAlias = Any
-"""An `Array`, or a `Mean` for `reduction="weighted"`. A union would burden every typed caller."""
+"""An `Array`, or a `Mean` for `reduction="weighted"`. `nn/results.py` tells callers which."""
 
 REDUCTIONS = ("none", "mean", "sum", "weighted")
 

@@ -7,8 +7,10 @@ from jax import Array
 
 from embrax.nn.functional.losses.operands import require_number, result_dtype, same_shape, widen_to
 from embrax.nn.functional.losses.reduction import Loss, choose_reduction, reduce_losses
+from embrax.nn.results import array_or_mean
 
 
+@array_or_mean
 def l1_loss(
     input: Array,
     target: Array,
@@ -22,6 +24,7 @@ def l1_loss(
     return _penalize(_magnitude, input, target, weight, reduction)
 
 
+@array_or_mean
 def mse_loss(
     input: Array,
     target: Array,
@@ -39,6 +42,7 @@ def mse_loss(
     return _penalize(jnp.square, input, target, weight, reduction)
 
 
+@array_or_mean
 def smooth_l1_loss(
     input: Array,
     target: Array,
@@ -57,6 +61,7 @@ def smooth_l1_loss(
     return _penalize(penalty, input, target, None, reduction)
 
 
+@array_or_mean
 def huber_loss(
     input: Array,
     target: Array,
