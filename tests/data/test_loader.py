@@ -182,7 +182,7 @@ def test_samples_that_do_not_stack_are_named(samples, match):
         (np.array(1.0), {}, r"shape \(\)"),
         (np.ma.masked_equal([1, 2], 1), {}, "mask"),
         ({}, {}, "at least one array"),
-        (iter([1]), {}, "__len__ and __getitem__"),
+        ({1, 2}, {}, "__len__ and __getitem__"),
         ("data.npz", {}, "but got a str"),
         ({"id": np.array([0, -(2**31) - 1])}, {}, r"\['id'\] holds .* does not fit int32"),
         (np.array([2**32], np.uint64), {}, "does not fit uint32"),

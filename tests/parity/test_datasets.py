@@ -118,3 +118,29 @@ def test_a_grain_source_shuffles_and_resumes():
     head = next(iter(loader))
     resumed.load_state_dict(loader.state_dict())
     assert sorted(np.concatenate([head, *resumed])) == list(range(0, 20, 2))
+
+
+class Streamed(torch_data.IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+class SizedStream(Streamed):
+    def __len__(self):
+        return 7
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("dataset", [Streamed(), SizedStream()])
+def test_an_iterable_dataset_gives_torchs_batches(dataset, drop_last):
+    assert_same_batches(
+        ex.DataLoader(dataset, 3, drop_last=drop_last),
+        torch_data.DataLoader(dataset, 3, drop_last=drop_last),
+    )
+
+
+def test_padded_tensors_equal_torchs_pad_sequence():
+    rows = [X[:length].bfloat16() for length in (3, 0, 7)]
+    (batch,) = ex.DataLoader(rows, 3, pad=-1)
+    assert batch.dtype == jnp.bfloat16
+    assert batch.tolist() == torch.nn.utils.rnn.pad_sequence(rows, True, -1).tolist()

@@ -2,8 +2,8 @@
 
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from embrax.core.errors import ShapeError
 from embrax.data.checks import require_fits
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+Path: TypeAlias = tuple[Any, ...]
 
 
 def is_tensor(value: object) -> bool:
@@ -68,43 +71,99 @@ def flatten_sample(sample: Any) -> tuple[list[Any], Any]:
     )
 
 
+def leaf_paths(structure: Any) -> list[Path]:
+    return [
+        x for x, _ in jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    ]
+
+
 def leaf_names(root: str, structure: Any) -> list[str]:
     """How errors spell each leaf: `data['x']`."""
-    pairs = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    return [root + jax.tree_util.keystr(path) for path, _ in pairs]
+    return [root + jax.tree_util.keystr(path) for path in leaf_paths(structure)]
 
 
-def collate(samples: Sequence[Any], indices: Sequence[int]) -> Any:
-    """Stacks samples of one structure, leaf by leaf. `indices` name them in errors."""
+def dotted(path: Path) -> str:
+    """How `pad` spells a field: `text.ids`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def pad_for(path: Path) -> str:
+    """The argument that pads one field, for an error to suggest."""
+    name = dotted(path)
+    return f"pad={{{name if name.isdigit() else repr(name)}: 0}}" if path else "pad=0"
+
+
+def checked(batch: Any) -> Any:
+    def check(path: Any, leaf: Any) -> Any:
+        leaf = to_numpy(leaf) if is_tensor(leaf) else leaf
+        require_fits(f"batch{jax.tree_util.keystr(path)}", leaf)
+        return leaf
+
+    batch = as_tree(batch)
+    return jax.tree.map_with_path(check, batch)
+
+
+def assemble(samples: list[Any], indices: Sequence[int], collate_fn: Collate | None) -> Any:
+    return checked(collate(samples, indices) if collate_fn is None else collate_fn(samples))
+
+
+def collate(samples: Sequence[Any], indices: Sequence[int], root: Path = ()) -> Any:
+    """Stacks samples of one structure, or their parts at `root`. `indices` name them in errors."""
     rows, structures = zip(*map(flatten_sample, samples), strict=True)
     for index, sample, structure in zip(indices, samples, structures, strict=True):
-        if not structure.num_leaves:
+        if not structure.num_leaves and not root:
             raise ShapeError(f"Sample {index} is {sample!r}, which holds no array.")
         if structure != structures[0]:
-            raise ShapeError(
-                f"Sample {index} has the structure {structure}, but sample {indices[0]} has "
-                f"{structures[0]}. Give all samples one structure, or pass collate_fn=."
-            )
-    columns = zip(leaf_names("", structures[0]), zip(*rows, strict=True), strict=True)
-    return structures[0].unflatten([_stack(name, column, indices) for name, column in columns])
+            raise structures_differ(root, (structure, structures[0]), (index, indices[0]))
+    columns = zip(leaf_paths(structures[0]), zip(*rows, strict=True), strict=True)
+    return structures[0].unflatten([_stack(root + path, x, indices) for path, x in columns])
 
 
-def _stack(name: str, values: Sequence[Any], indices: Sequence[int]) -> NDArray[Any]:
-    arrays = [to_numpy(value) for value in values]
+def structures_differ(root: Path, pair: tuple[Any, Any], indices: tuple[int, int]) -> ShapeError:
+    stem = "sample" + jax.tree_util.keystr(root)
+    odd = sorted(set(leaf_names(stem, pair[0])) ^ set(leaf_names(stem, pair[1])))
+    return ShapeError(
+        f"Sample {indices[0]} has the structure {pair[0]}, but sample {indices[1]} has {pair[1]}"
+        f"{f': only one has {odd[0]}' if odd else ''}. Give all samples one structure, name a "
+        "ragged field in pad=, or pass collate_fn=."
+    )
+
+
+def row_to_numpy(value: Any, name: str, index: int) -> NDArray[Any]:
+    try:
+        return to_numpy(value)
+    except ValueError as error:
+        if not isinstance(value, list | tuple):
+            raise
+        raise ShapeError(
+            f"{name} is ragged within sample {index}: its items differ in shape. pad evens out "
+            "the first axis only, so make them alike, or pass a collate_fn= instead."
+        ) from error
+
+
+def _stack(path: Path, values: Sequence[Any], indices: Sequence[int]) -> NDArray[Any]:
+    name = "sample" + jax.tree_util.keystr(path)
+    arrays = [row_to_numpy(x, name, index) for x, index in zip(values, indices, strict=True)]
     first = arrays[0]
     for index, value, array in zip(indices, values, arrays, strict=True):
         if array.dtype == object and not isinstance(value, str | bytes | np.ndarray):
             raise ShapeError(
-                f"sample{name} is a {type(value).__name__} in sample {index}, which no numeric "
+                f"{name} is a {type(value).__name__} in sample {index}, which no numeric "
                 "array can hold. Convert it in the dataset, or pass collate_fn=."
             )
         if array.shape != first.shape or (array.dtype.kind in "OSU") != (first.dtype.kind in "OSU"):
             raise ShapeError(
-                f"sample{name} has shape {array.shape} and dtype {array.dtype} in sample {index}, "
+                f"{name} has shape {array.shape} and dtype {array.dtype} in sample {index}, "
                 f"but shape {first.shape} and dtype {first.dtype} in sample {indices[0]}. "
-                "Make them alike, or pass a collate_fn= that pads."
+                + fix_for_shapes(path, array.shape, first.shape)
             )
     if len({array.dtype for array in arrays}) > 1:  # Integers may be promoted to floats.
         for array in arrays:
-            require_fits(f"sample{name}", array)
+            require_fits(name, array)
     return np.stack(arrays)
+
+
+def fix_for_shapes(path: Path, one: tuple[int, ...], other: tuple[int, ...]) -> str:
+    if one and other and one != other and (one[1:] == other[1:] or (0,) in (one, other)):
+        return f"Name it in pad, as in {pad_for(path)}, or pass a collate_fn= that pads."
+    return "Make them alike, or pass a collate_fn= that pads. pad= evens out a first axis only."

@@ -1,19 +1,24 @@
 """The data loader."""
 
 import contextlib
-from collections.abc import Callable, Generator, Mapping
+import itertools
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from embrax.core.errors import ConfigError, RecordError, warn
+from embrax.data.batches import Batcher, Batches, Order, split
 from embrax.data.checks import require_flag, require_whole
+from embrax.data.collate import Collate
+from embrax.data.fields import read_pad
 from embrax.data.order import Indices, Shuffled
 from embrax.data.placement import as_placement, place
 from embrax.data.prefetch import prefetched
-from embrax.data.sampler import DistributedSampler, draw
-from embrax.data.sources import Arrays, Collate, Dataset, as_source, held_fingerprint
+from embrax.data.sampler import DistributedSampler, draw, require_sampler
+from embrax.data.sources import Arrays, as_source, held_fingerprint
+from embrax.data.stream import Stream, groups
 
 _STATE_VERSION = 1
 
@@ -34,10 +39,12 @@ class DataLoader:
     batch, and each process reads its own contiguous share of it.
 
     Args:
-        data: a pytree of arrays with a row for each sample, a list of samples, or a dataset with
-            `__len__` and `__getitem__`.
+        data: a pytree of arrays with a row for each sample, a list of samples, a dataset with
+            `__len__` and `__getitem__`, or an iterable of samples, which may be endless.
         sampler: a sized iterable of indices. It alone decides what this process reads, and each
             batch takes `batch_size` of them.
+        pad: the value that fills each ragged field, as in `{"ids": 0, "labels": -100}`, or one
+            number where a sample is one array. Batches then come in a few shapes.
         collate_fn: makes a batch from a list of samples. The default stacks them leaf by leaf.
         prefetch: how many batches a background thread reads ahead. The default is none for data
             in memory, and 2 otherwise.
@@ -46,6 +53,8 @@ class DataLoader:
 
     >>> [batch["x"].tolist() for batch in DataLoader({"x": np.arange(3)}, batch_size=2)]
     [[0, 1], [2]]
+    >>> next(iter(DataLoader([[5], [6, 7, 8]], batch_size=2, pad=0))).tolist()
+    [[5, 0, 0], [6, 7, 8]]
     """
 
     def __init__(
@@ -57,6 +66,7 @@ class DataLoader:
         drop_last: bool = False,
         sampler: Any = None,
         *,
+        pad: Any = None,
         collate_fn: Collate | None = None,
         prefetch: int | None = None,
         device: Any = None,
@@ -69,34 +79,40 @@ class DataLoader:
             raise ConfigError(f"collate_fn must be a function, but got {collate_fn!r}.")
         self.collate_fn = collate_fn
         self.sampler = sampler
-        self._source = as_source(data, self.batch_size, collate_fn)
+        self._pad = None if pad is None else read_pad(pad)
+        self._source = as_source(data, self.batch_size, collate_fn, pad is not None)
         if prefetch is None:
             prefetch = 0 if self._source.in_memory else 2
         self.prefetch = require_whole("prefetch", prefetch)
         self._placement = None if device is None else as_placement(device)
-        if sampler is not None:
-            self._check_sampler()
+        self._check_order()
+        self._batcher = Batcher(
+            self._source,
+            self.batch_size,
+            self.shuffle,
+            self.drop_last,
+            sampler,
+            collate_fn,
+            self._pad,
+        )
         self._position = _Position()
         self._moves = 0
         self._drawn: tuple[int, Indices] | None = None
 
-    def _check_sampler(self) -> None:
-        sampler, size = self.sampler, self._source.size
-        if self.shuffle or self.seed:
+    def _check_order(self) -> None:
+        if isinstance(self._source, Stream) and (self.shuffle or self.sampler is not None):
             raise ConfigError(
-                "A sampler decides the order, so the loader cannot honour shuffle= or seed=. "
-                "Give them to the sampler."
+                "An iterable dataset can be read only in its own order, so the loader cannot "
+                "honour shuffle= or sampler=. Shuffle inside the dataset, seeded by its set_epoch, "
+                "or pass list(data)."
             )
-        if not (hasattr(sampler, "__len__") and hasattr(sampler, "__iter__")):
-            raise ConfigError(
-                f"sampler must have __len__ and __iter__, but got a {type(sampler).__name__}. "
-                "Pass a DistributedSampler, or a list of indices."
-            )
-        if isinstance(sampler, DistributedSampler) and sampler.num_samples != size:
-            raise ConfigError(
-                f"The sampler is for {sampler.num_samples} samples, but the data has {size}. "
-                f"Pass DistributedSampler({size}, ...)."
-            )
+        if self.sampler is not None:
+            if self.shuffle or self.seed:
+                raise ConfigError(
+                    "A sampler decides the order, so the loader cannot honour shuffle= or seed=. "
+                    "Give them to the sampler."
+                )
+            require_sampler(self.sampler, self._source.size)
 
     @property
     def _size(self) -> int:
@@ -106,6 +122,9 @@ class DataLoader:
         """The number of batches in an epoch, which is the same in every process."""
         whole, rest = divmod(self._size, self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
+
+    def __bool__(self) -> bool:
+        return isinstance(self._source, Stream) or len(self) > 0
 
     @property
     def epoch(self) -> int:
@@ -154,27 +173,29 @@ class DataLoader:
 
     def __iter__(self) -> Generator[Any]:
         epoch, start, _ = self._current()
-        if isinstance(self._source, Dataset):
+        if not isinstance(self._source, Arrays):
             self._source.set_epoch(epoch)
-        read = self._reader(self._order(epoch, start))
-        self._record(_Position(epoch, start, start) if start < len(self) else _Position(epoch + 1))
-        return self._pass(read, epoch, start, len(self), self._moves)
+        if isinstance(self._source, Stream):
+            batches, is_empty = self._batcher.streamed(start), False
+        else:
+            numbers = range(start, len(self))
+            batches = self._batcher.indexed(self._order(epoch, start), epoch, self._size, numbers)
+            is_empty = not numbers
+        if (placement := self._placement) is not None:
+            batches = ((place(batch, placement), is_last) for batch, is_last in batches)
+        self._record(_Position(epoch + 1) if is_empty else _Position(epoch, start, start))
+        return self._pass(batches, epoch, start, self._moves)
 
-    def _pass(
-        self, read: Callable[[int], Any], epoch: int, start: int, stop: int, moves: int
-    ) -> Generator[Any]:
-        with contextlib.closing(prefetched(read, range(start, stop), self.prefetch)) as batches:
-            for done, batch in enumerate(batches, start + 1):
-                if done == stop:
-                    batches.close()  # zip() and islice() never ask for one more.
+    def _pass(self, batches: Batches, epoch: int, start: int, moves: int) -> Generator[Any]:
+        with contextlib.closing(prefetched(batches, self.prefetch)) as ahead:
+            for done, (batch, is_last) in enumerate(ahead, start + 1):
+                if is_last:
+                    ahead.close()  # zip() and islice() never ask for one more.
                 if moves == self._moves:
-                    self._record(
-                        _Position(epoch, start, done) if done < stop else _Position(epoch + 1)
-                    )
+                    self._record(_Position(epoch + 1) if is_last else _Position(epoch, start, done))
                 yield batch
 
-    def _order(self, epoch: int, start: int) -> Callable[[int, int], Indices]:
-        """A function from a span of positions in the epoch to the samples there."""
+    def _order(self, epoch: int, start: int) -> Order:
         if self.sampler is None:
             return Shuffled(self._size, self.seed, epoch) if self.shuffle else np.arange
         if not (start and self._drawn and self._drawn[0] == epoch):
@@ -190,36 +211,26 @@ class DataLoader:
         indices = self._drawn[1]
         return lambda first, last: indices[first:last]
 
-    def _reader(self, order: Callable[[int, int], Indices]) -> Callable[[int], Any]:
-        rank, count = (0, 1)
-        if self.sampler is None:
-            rank, count = jax.process_index(), jax.process_count()
-
-        def read(index: int) -> Any:
-            shares = self._split(index, count)
-            first = index * self.batch_size + sum(shares[:rank])
-            if shares[rank] or self._is_regular:
-                batch = self._source.read(order(first, first + shares[rank]))
-            else:  # Only a real sample can show the structure of a batch with no rows.
-                batch = jax.tree.map(_no_rows, self._source.read(order(first - 1, first)))
-            return batch if self._placement is None else place(batch, self._placement)
-
-        return read
-
-    def _split(self, index: int, count: int) -> tuple[int, ...]:
-        rows = min(self.batch_size, self._size - index * self.batch_size)
-        each, extra = divmod(rows, count)
-        return (each + 1,) * extra + (each,) * (count - extra)
-
-    @property
-    def _is_regular(self) -> bool:
-        return isinstance(self._source, Arrays) and self.sampler is None and self.collate_fn is None
-
     def _shares(self, batch_index: int) -> tuple[int, ...] | None:
         """Each process's rows in a batch, or `None` where user code decides counts or shapes."""
+        if not self._batcher.is_regular:
+            return None
         if not 0 <= batch_index < len(self):
             raise IndexError(f"There is no batch {batch_index} in a pass of {len(self)}.")
-        return self._split(batch_index, jax.process_count()) if self._is_regular else None
+        rows = min(self.batch_size, self._size - batch_index * self.batch_size)
+        return split(rows, jax.process_count())
+
+    def _place_after(self, steps: int) -> tuple[int, int]:
+        """The epoch and batch of a stream after `steps` batches. It reads one pass at most."""
+        source = self._source
+        if not steps or not isinstance(source, Stream) or source.is_one_shot:
+            return 0, 0
+        source.set_epoch(0)
+        batches = groups(source.samples(), self.batch_size, self.drop_last)
+        for count, (_, is_last) in enumerate(itertools.islice(batches, steps), 1):
+            if is_last or count == steps:
+                return divmod(steps, count) if is_last else (0, steps)
+        return 0, 0
 
     def _identity(self) -> dict[str, Any]:
         """What decides the batches. It is the same in every process, and for any count of them."""
@@ -239,6 +250,7 @@ class DataLoader:
             "drop_last": self.drop_last,
             "sampler": described,
             "has collate_fn": self.collate_fn is not None,
+            **({} if self._pad is None else {"pad": repr(self._pad)}),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -259,9 +271,9 @@ class DataLoader:
         if not isinstance(saved, Mapping):
             raise RecordError("The loader state is damaged: it does not describe its data.")
         differences = [
-            f"\n  {name} is {value!r} here, but {saved.get(name)!r} in the state"
-            for name, value in own.items()
-            if saved.get(name) != value
+            f"\n  {name} is {own.get(name)!r} here, but {saved.get(name)!r} in the state"
+            for name in {**own, **saved}
+            if saved.get(name) != own.get(name)
         ]
         if differences:
             raise ConfigError(
@@ -272,7 +284,7 @@ class DataLoader:
             epoch, batch = (require_whole(name, state.get(name)) for name in ("epoch", "batch"))
         except ConfigError as error:
             raise RecordError(f"The loader state is damaged: {error}") from None
-        if batch >= max(len(self), 1):
+        if not isinstance(self._source, Stream) and batch >= max(len(self), 1):
             raise RecordError(
                 f"The loader state is at batch {batch}, but an epoch has {len(self)} batches."
             )
@@ -280,8 +292,9 @@ class DataLoader:
         self._move(_Position(epoch, batch, batch))
 
     def __repr__(self) -> str:
+        data = "a stream" if isinstance(self._source, Stream) else f"{self._source.size} samples"
         return (
-            f"DataLoader({self._source.size} samples, batch_size={self.batch_size}, "
+            f"DataLoader({data}, batch_size={self.batch_size}, "
             f"shuffle={self.shuffle}, epoch={self.epoch})"
         )
 
@@ -292,6 +305,14 @@ def aside(loader: DataLoader) -> contextlib.AbstractContextManager[None]:
 
 def is_resumed(loader: DataLoader) -> bool:
     return loader._is_resumed
+
+
+def stream_of(loader: DataLoader) -> Stream | None:
+    return loader._source if isinstance(loader._source, Stream) else None
+
+
+def place_after(loader: DataLoader, steps: int) -> tuple[int, int]:
+    return loader._place_after(steps)
 
 
 def shares_of(loader: DataLoader, batch_index: int) -> tuple[int, ...] | None:
@@ -315,7 +336,3 @@ def own_copy(batch: Any, source: Any) -> Any:
     if isinstance(source, DataLoader | list | tuple):
         return batch
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
-
-
-def _no_rows(leaf: Any) -> Any:
-    return leaf[:0] if np.ndim(leaf) else leaf

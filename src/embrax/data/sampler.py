@@ -1,6 +1,6 @@
 """One replica's share of the sample indices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -81,6 +81,32 @@ class DistributedSampler:
             f"DistributedSampler({self.num_samples}, num_replicas={self.num_replicas}, "
             f"rank={self.rank}, shuffle={self.shuffle}, seed={self.seed}, "
             f"drop_last={self.drop_last})"
+        )
+
+
+def of_all_ranks(sampler: DistributedSampler, epoch: int) -> Callable[[int, int], Indices]:
+    """A function from a span of the order that the ranks deal out to the samples there."""
+    size, order = sampler.num_samples, Shuffled(sampler.num_samples, sampler.seed, epoch)
+
+    def between(start: int, stop: int) -> Indices:
+        if stop <= size:
+            return order(start, stop) if sampler.shuffle else np.arange(start, stop)
+        positions = np.arange(start, stop) % size
+        return order.at(positions) if sampler.shuffle else positions
+
+    return between
+
+
+def require_sampler(sampler: Any, size: int) -> None:
+    if not (hasattr(sampler, "__len__") and hasattr(sampler, "__iter__")):
+        raise ConfigError(
+            f"sampler must have __len__ and __iter__, but got a {type(sampler).__name__}. "
+            "Pass a DistributedSampler, or a list of indices."
+        )
+    if isinstance(sampler, DistributedSampler) and sampler.num_samples != size:
+        raise ConfigError(
+            f"The sampler is for {sampler.num_samples} samples, but the data has {size}. "
+            f"Pass DistributedSampler({size}, ...)."
         )
 
 

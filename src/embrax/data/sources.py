@@ -1,4 +1,4 @@
-"""What a loader reads from: a pytree of arrays, or a dataset that is indexed sample by sample."""
+"""What a loader reads from: a pytree of arrays, a dataset that is indexed, or a stream."""
 
 import contextlib
 import functools
@@ -6,8 +6,8 @@ import hashlib
 import inspect
 import itertools
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,17 +16,21 @@ from numpy.typing import NDArray
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.data.checks import require_fits
 from embrax.data.collate import (
+    Collate,
     as_tree,
-    collate,
+    assemble,
+    checked,
+    fix_for_shapes,
     flatten_sample,
     is_array,
     is_tensor,
     leaf_names,
+    leaf_paths,
+    pad_for,
     to_numpy,
 )
 from embrax.data.order import Indices
-
-Collate: TypeAlias = Callable[[list[Any]], Any]
+from embrax.data.stream import Stream, is_stream
 
 _HASHED_WHOLE = 2**20
 _HASHED_ROWS = 64
@@ -81,16 +85,6 @@ def _layout(names: Iterable[str], arrays: Iterable[NDArray[Any]]) -> str:
     )
 
 
-def _checked(batch: Any) -> Any:
-    def check(path: Any, leaf: Any) -> Any:
-        leaf = to_numpy(leaf) if is_tensor(leaf) else leaf
-        require_fits(f"batch{jax.tree_util.keystr(path)}", leaf)
-        return leaf
-
-    batch = as_tree(batch)
-    return jax.tree.map_with_path(check, batch)
-
-
 class Arrays:
     """A pytree of arrays with one row for each sample."""
 
@@ -125,7 +119,7 @@ class Arrays:
         columns = [array[indices] for array in self._arrays]
         if self._collate_fn is not None:
             rows = zip(*columns, strict=True)
-            return _checked(self._collate_fn([self._structure.unflatten(row) for row in rows]))
+            return checked(self._collate_fn([self._structure.unflatten(row) for row in rows]))
         for name, column in zip(self._names, columns, strict=True):
             require_fits(name, column)
         return self._structure.unflatten(columns)
@@ -136,30 +130,67 @@ class Arrays:
         return {"length": self.size, "layout": layout, "fingerprint": _fingerprint(self._arrays)}
 
 
+def _flatten_columns(data: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(data, lambda node: isinstance(node, list))
+
+
+class _Columns:
+    """A pytree of lists and arrays, each with an item for each sample, seen as the samples."""
+
+    def __init__(self, data: Any) -> None:
+        leaves, self._structure = _flatten_columns(data)
+        if not leaves:
+            raise ConfigError(f"data must hold at least one column, but got {data!r}.")
+        names = leaf_names("data", self._structure)
+        for name, leaf in zip(names, leaves, strict=True):
+            if not (isinstance(leaf, list | range) or (is_array(leaf) and len(leaf.shape))):
+                raise ShapeError(
+                    f"{name} must be a list or an array with an item for each sample, but is "
+                    f"{leaf!r:.40}. Make each column a list, or pass a list of samples."
+                )
+            if len(leaf) != len(leaves[0]):
+                raise ShapeError(
+                    f"The columns must have one length, but {names[0]} has {len(leaves[0])} items "
+                    f"and {name} has {len(leaf)}. Make each a list with an item for each sample."
+                )
+        self._columns = [to_numpy(leaf) if is_array(leaf) else leaf for leaf in leaves]
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: int) -> Any:
+        return self._structure.unflatten([column[index] for column in self._columns])
+
+
 class Dataset:
     """Anything with `__len__` and `__getitem__`."""
 
     def __init__(self, data: Any, collate_fn: Collate | None) -> None:
         self._data = data
         self._collate_fn = collate_fn
-        self.in_memory = isinstance(data, list | range)
+        self.in_memory = isinstance(data, list | range | _Columns)
+        self.has_epochs = hasattr(data, "set_epoch")
 
     @property
     def size(self) -> int:
         return len(self._data)
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._data, "set_epoch"):
+        if self.has_epochs:
             self._data.set_epoch(epoch)
 
     def read(self, indices: Indices) -> Any:
         wanted = indices.tolist()
+        return assemble(self.samples(wanted), wanted, self._collate_fn)
+
+    def samples(self, indices: list[int]) -> list[Any]:
         if callable(getattr(type(self._data), "__getitems__", None)):
-            samples = list(self._data.__getitems__(wanted))
-        else:
-            samples = [self._sample(index) for index in wanted]
-        fn = self._collate_fn
-        return _checked(collate(samples, wanted) if fn is None else fn(samples))
+            return list(self._data.__getitems__(indices))
+        return [self._sample(index) for index in indices]
+
+    def held(self) -> Iterator[Any]:
+        """Every sample of data that is in memory."""
+        return map(self._data.__getitem__, range(self.size))
 
     def _sample(self, index: int) -> Any:
         try:
@@ -205,24 +236,47 @@ def _holds_columns(data: list[Any], batch_size: int) -> bool:
         other = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
         raise ShapeError(
             f"data[0] has shape {shapes[0]}, but data[{other}] has shape {shapes[other]}. "
-            "Samples need one shape, or a collate_fn= that pads. Arrays with a row for each "
+            f"{fix_for_shapes((), shapes[0], shapes[other])} Arrays with a row for each "
             "sample need one length, and go in a tuple or dict."
         )
     return False
 
 
-def as_source(data: Any, batch_size: int, collate_fn: Collate | None) -> Arrays | Dataset:
+def _refuse_ragged_columns(data: Any) -> None:
+    leaves, structure = _flatten_columns(data)
+    for path, column in zip(leaf_paths(structure), leaves, strict=True):
+        rows = column if isinstance(column, list) else ()
+        lengths = {len(x) for x in rows if isinstance(x, list) or (is_array(x) and len(x.shape))}
+        if len(lengths) > 1:
+            raise ShapeError(
+                f"data{jax.tree_util.keystr(path)} is ragged: its rows have lengths from "
+                f"{min(lengths)} to {max(lengths)}. Name it in pad, as in {pad_for(path)}."
+            ) from None
+
+
+def as_source(
+    data: Any, batch_size: int, collate_fn: Collate | None, is_padded: bool
+) -> Arrays | Dataset | Stream:
     if isinstance(data, list):
-        columns = collate_fn is None and _holds_columns(data, batch_size)
+        columns = collate_fn is None and not is_padded and _holds_columns(data, batch_size)
         return Arrays(data, None) if columns else Dataset(data, collate_fn)
     data = as_tree(data)
     if is_array(data) or not jax.tree_util.all_leaves([data]):
-        return Arrays(data, collate_fn)
+        if is_padded:
+            return Dataset(_Columns(data), collate_fn)
+        try:
+            return Arrays(data, collate_fn)
+        except ShapeError:
+            _refuse_ragged_columns(data)
+            raise
+    if is_stream(data):
+        return Stream(data)
     if isinstance(data, str | bytes) or not all(
         hasattr(data, method) for method in ("__len__", "__getitem__")
     ):
+        fix = "Call it, and pass the result." if callable(data) else "Pass a list of samples."
         raise ConfigError(
-            "data must be a pytree of arrays, or have __len__ and __getitem__, but got a "
-            f"{type(data).__name__}. Collect a stream's samples with list(data)."
+            "data must be a pytree of arrays, have __len__ and __getitem__, or be a stream of "
+            f"samples in a fixed order, but got a {type(data).__name__}. {fix}"
         )
     return Dataset(data, collate_fn)

@@ -7,7 +7,14 @@ import jax
 
 from embrax.core.errors import ConfigError, warn
 from embrax.data import DataLoader
-from embrax.data.loader import fingerprint_of, is_resumed, own_copy, shares_of
+from embrax.data.loader import (
+    fingerprint_of,
+    is_resumed,
+    own_copy,
+    place_after,
+    shares_of,
+    stream_of,
+)
 
 END = object()
 
@@ -30,7 +37,10 @@ class Feed:
     def __init__(self, source: Any) -> None:
         self.source = source
         self.loader = source if isinstance(source, DataLoader) else None
-        self.is_one_shot = isinstance(source, Iterator)
+        self._stream = None if self.loader is None else stream_of(self.loader)
+        self.is_one_shot = (
+            self._stream.is_one_shot if self._stream else isinstance(source, Iterator)
+        )
         try:
             self.length: int | None = len(source)
         except (TypeError, NotImplementedError):
@@ -39,17 +49,21 @@ class Feed:
         self.first_batch: str | None = None
         """A hash of this pass's first batch, if the source is foreign."""
         self._pass: Any = None
+        self._ended_stream = False
 
     def align(self, step: int) -> None:
         """Goes to where a run is after `step` steps, when no checkpoint says so."""
         if self.length:
             self.epoch, self.batch = divmod(step, self.length)
-        if self.loader is not None and self.length:
-            place = self.loader.state_dict()
-            if step and is_resumed(self.loader):
-                self.batch = place["batch"]
-            epoch = max(place["epoch"], self.epoch)
-            self.loader.load_state_dict(place | {"epoch": epoch, "batch": self.batch})
+        if self.loader is None or not (self.length or self._stream):
+            return
+        place = self.loader.state_dict()
+        if step and is_resumed(self.loader):
+            self.epoch, self.batch = place["epoch"] if self._stream else self.epoch, place["batch"]
+        elif self._stream:
+            self.epoch, self.batch = place_after(self.loader, step)
+        epoch = max(place["epoch"], self.epoch)
+        self.loader.load_state_dict(place | {"epoch": epoch, "batch": self.batch})
 
     def shares(self) -> tuple[int, ...] | None:
         """Each process's rows in the batch last taken, where the loader knows them."""
@@ -60,10 +74,14 @@ class Feed:
         if self._pass is None:
             if self.loader is None:
                 _set_epoch(self.source, self.epoch)
+            elif self.is_one_shot and self._ended_stream:
+                return END  # The loop then saves the run, which the loader's own error would lose.
             self._pass = iter(self.source)
             if self.loader is None:
                 self._skip()
+        epoch = self.source.epoch if self._stream else 0
         batch = next(self._pass, END)
+        self._ended_stream = self._stream is not None and self.source.epoch > epoch
         if self.loader is None and not self.batch:
             self.first_batch = fingerprint_of(batch)
         self.batch += batch is not END
@@ -87,7 +105,9 @@ class Feed:
 
     @property
     def is_at_end(self) -> bool:
-        """Whether the pass is known to be over. Only our own loader's length is trusted."""
+        """Whether the pass is known to be over. Only our own loader is trusted to say so."""
+        if self._stream:
+            return self._ended_stream and self.batch > 0
         return self.loader is not None and self.batch == self.length
 
     def next_epoch(self) -> None:
@@ -95,6 +115,6 @@ class Feed:
         self.epoch, self.batch = self.epoch + 1, 0
 
     def close(self) -> None:
-        if not self.is_one_shot and hasattr(self._pass, "close"):
+        if not isinstance(self.source, Iterator) and hasattr(self._pass, "close"):
             self._pass.close()
         self._pass = None
