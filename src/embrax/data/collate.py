@@ -143,7 +143,10 @@ def row_to_numpy(value: Any, name: str, index: int) -> NDArray[Any]:
 
 def _stack(path: Path, values: Sequence[Any], indices: Sequence[int]) -> NDArray[Any]:
     name = "sample" + jax.tree_util.keystr(path)
-    arrays = [row_to_numpy(x, name, index) for x, index in zip(values, indices, strict=True)]
+    try:
+        arrays = [to_numpy(value) for value in values]
+    except ValueError:  # Only now is it worth knowing which sample each one is.
+        arrays = [row_to_numpy(x, name, index) for x, index in zip(values, indices, strict=True)]
     first = arrays[0]
     for index, value, array in zip(indices, values, arrays, strict=True):
         if array.dtype == object and not isinstance(value, str | bytes | np.ndarray):

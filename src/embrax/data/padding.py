@@ -29,8 +29,9 @@ MEASURED = 512
 
 
 def _holds(dtype: np.dtype[Any], value: Any) -> bool:
-    limits: Any = jnp.finfo if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo
-    if limits is jnp.finfo:
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    limits: Any = jnp.finfo if is_float else jnp.iinfo
+    if is_float:
         return not math.isfinite(value) or abs(value) <= float(limits(dtype).max)
     low, high = (0, 1) if dtype.kind == "b" else (limits(dtype).min, limits(dtype).max)
     return bool(low <= value <= high and value == int(value))
