@@ -39,10 +39,12 @@ def test_the_requirements_are_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [
         x
-        for name in ("hub", "plot", "tensorboard", "torch")
+        for name in ("hub", "orbax", "plot", "tensorboard", "torch")
         for x in project["optional-dependencies"][name]
     ]
-    declared = {re.fullmatch(r"(\w+)>=[\d.]+", x)[1] for x in project["dependencies"] + extras}
+    declared = {
+        re.fullmatch(r"(\w+)[\w[\]-]*>=[\d.]+", x)[1] for x in project["dependencies"] + extras
+    }
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     named = re.findall(
         r'^ *(?:import (\w+)\b(?! \w{3})|from (\w+)[\w.]* import )|import_extra\("(\w+)',

@@ -8,12 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import embrax as ex
 from embrax import launch
 from tests.support import assert_close
-from tests.workers import train_all
+from tests.workers import sharded_run, share_shards, train_all
 
 COMMAND = [sys.executable, "-m", "embrax.launch", "--processes", "2", "--cpu-devices", "2"]
 
@@ -51,11 +53,25 @@ def test_two_processes_give_the_one_process_result_and_read_their_own_shares(tmp
     assert second["read"] == [*alone["read"][4:8], *alone["read"][12:16], alone["read"][18]]
 
 
+def test_two_processes_write_their_own_shards_and_one_resumes_them(tmp_path):
+    status, output = finish("-m", "tests.workers", "share_shards", tmp_path / "two")
+    assert status == 0, output
+    for rank in (0, 1):
+        assert any((tmp_path / f"two/run/step_2/arrays/ocdbt.process_{rank}/d").iterdir())
+    with pytest.warns(ex.EmbraxWarning, match="nothing was left to train"):
+        resumed = sharded_run(tmp_path / "two/run", ex.Sharded(2), 2).state.model
+    assert_close(dict(ex.to_record(resumed)), load_file(tmp_path / "two/model.safetensors"), 0)
+    share_shards(tmp_path / "one")
+    alone, *each = (dict(np.load(tmp_path / f"{x}.npz")) for x in ("one/0", "two/0", "two/1"))
+    assert_close(each, [alone, alone], 1e-4)
+
+
 def test_processes_that_disagree_get_errors(tmp_path):
     status, output = finish("-m", "tests.workers", "disagree", tmp_path)
     assert status == 1
     for pattern in (
         r"shape: .*batch shape.*\[rows,3\].*\[rows,2\]",
+        "extra: .*different extra arguments",
         "model: .*disagree on the model",
         "weights: .*disagree on the weights",
         "steps: .*step count.*steps=1.*steps=2",

@@ -63,6 +63,43 @@ def train_all(folder):
     (folder / f"{RANK}.json").write_text(json.dumps({"read": dataset.read, "scores": scores}))
 
 
+def sharded_run(folder, strategy, steps):
+    blocks = ex.nn.Stack(ex.nn.Linear(4, 4) for _ in range(2))
+    model = ex.nn.Sequential(ex.nn.Linear(3, 4), blocks, ex.nn.BatchNorm1d(4), ex.nn.Linear(4, 3))
+    state = new_state(strategy.place(model).init(jax.random.key(0)), optax.sgd(0.1, 0.9))
+
+    def distil(model, batch, teacher, scale):
+        return classify(model, batch) + scale * (model(batch["x"]) * teacher(batch["x"])).mean()
+
+    return ex.fit(
+        state,
+        distil,
+        ex.DataLoader(examples(19), 8, shuffle=True, prefetch=0),
+        steps=steps,
+        strategy=strategy,
+        extra=(batchnorm_net().eval(), 0.5),
+        validation=ex.DataLoader(examples(9), 8),
+        metric_fn=lambda m, b, *_: {"f1": ex.metrics.f1(m(b["x"]), b["y"])},
+        checkpoint_dir=folder,
+        checkpoint_format="orbax",
+        callbacks=[ex.callbacks.MovingAverage(0.5), ex.callbacks.LearningRate(0.1)],
+        progress=False,
+    )
+
+
+def share_shards(folder):
+    from tests.train.checkpoint import gan
+
+    strategy = ex.Sharded(4)
+    for steps in (1, 2):
+        model = sharded_run(folder / "run", strategy, steps).state.model
+        result, average = gan.train(folder / "gan", steps, strategy)
+    loader = ex.DataLoader(examples(11)["x"], 8)
+    outputs = [ex.predict(x, loader, strategy=strategy) for x in (model, average)]
+    ex.save(model, folder / "model.safetensors")
+    np.savez(folder / f"{RANK}.npz", *outputs, result.history["g_loss"])
+
+
 def disagree(folder):
     def attempt(name, fn):
         try:
@@ -87,6 +124,8 @@ def disagree(folder):
     attempt("init", lambda: ex.Sharded().place(ex.nn.Linear(4, 4)).init(jax.random.key(RANK)))
     shuffled = ex.DataLoader(examples(8), 4, shuffle=True, seed=RANK)
     attempt("order", lambda: ex.evaluate(batchnorm_net(), hits, shuffled, ex.Synchronous()))
+    scaled = ex.make_train_step(lambda m, b, scale: scale * classify(m, b), ex.Synchronous())
+    attempt("extra", lambda: scaled(state, examples(4), 1.0 + RANK))
     attempt("alone", lambda: ex.fit(state, classify, loader, steps=1))
     for _ in range(1 + RANK):
         state, _ = step(state, examples(4))

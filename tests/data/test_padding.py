@@ -158,7 +158,6 @@ def test_a_row_longer_than_any_measured_widens_only_its_field():
     assert (source.shape, source.sum(), target.shape) == ((1, 128), 100, (1, 20))
 
 
-@pytest.mark.filterwarnings("ignore:The train step keeps recompiling")
 def test_fit_traces_a_step_at_most_eight_times():
     traces = []
 

@@ -79,3 +79,24 @@ def test_a_resumed_loader_is_evaluated_whole_and_keeps_its_place():
     loader.load_state_dict(place)
     assert ex.evaluate(ex.nn.Identity(), lambda _, x: {"mean": x}, loader) == {"mean": 2}
     assert (loader.state_dict(), len(list(loader))) == (place, 2)
+
+
+@pytest.mark.parametrize("strategy", [None, ex.Sharded(4)], ids=bool)
+def test_predict_gives_every_sample_s_output_in_order(strategy):
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.Dropout(0.5)).init(KEY)
+    loader, expected = ex.DataLoader(LOGITS, 5), model.eval()(LOGITS)
+    assert_close(ex.predict(model, loader, strategy=strategy), expected)
+
+    def fn(model, x, scale):
+        return {"scaled": scale * model(x), "parts": (model(x).argmax(1),)}
+
+    found = ex.predict(model, loader, fn, strategy, extra=(2,))
+    assert_close(found, {"scaled": 2 * expected, "parts": (expected.argmax(1),)})
+    assert (type(found["scaled"]), found["parts"][0].dtype) == (np.ndarray, np.int32)
+
+
+def test_outputs_that_make_no_array_of_rows_are_refused():
+    with pytest.raises(ex.ShapeError, match="a row for each of the batch's 7 examples"):
+        ex.predict(nn.Identity(), [LOGITS], lambda _, x: x.mean(0))
+    with pytest.raises(ex.ShapeError, match=r"\(2, 5\) in one batch and \(1, 5\) in another"):
+        ex.predict(nn.Identity(), [LOGITS, LOGITS[:, :1]])

@@ -9,6 +9,7 @@ from typing import Literal, assert_type
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 import embrax as ex
@@ -163,3 +164,14 @@ def mistakes_in_a_call(model: Net, x: Array) -> None:
     F.relu(x, slope=0.1)  # type: ignore[call-arg]
     F.cross_entropy(x, x, smoothing=0.1)  # type: ignore[call-overload]
     F.max_pool2d(x, "2x2")  # type: ignore[arg-type]
+
+
+def a_state_keeps_the_model_s_class(key: Array, x: Array) -> None:
+    def loss_fn(model: Net, batch: Array) -> Array:
+        return model(batch).mean()
+
+    state = ex.TrainState.create(Net(3).init(key), optax.sgd(0.1), key)
+    assert_type(state.model, Net)
+    state, metrics = ex.make_train_step(loss_fn)(state, x)
+    assert_type(metrics["loss"], Array)
+    assert_type(ex.fit(state, loss_fn, [x], steps=2, progress=False).state.model, Net)

@@ -40,14 +40,14 @@ from embrax.core.node import (
 )
 from embrax.core.paths import is_under, join, select, suggest
 from embrax.core.static import Static, entries, refill
-from embrax.core.tie import retie
+from embrax.core.tie import retie, with_borrowed_ties
 
 
 def replace(model: N, changes: Mapping[str, Any]) -> N:
     """A copy with new leaves, submodules or static values at the given paths.
 
-    A tied parameter stays tied, and gets the new value at all its paths. Replacing the module
-    around the reading end of a tie ends that tie.
+    A tied parameter stays tied, and gets the new value at all its paths. If `head.weight` is tied,
+    a new `head` brings a weight of its own, which ends that tie.
     """
     require_module("ex.replace", model)
     if not isinstance(changes, Mapping):
@@ -79,7 +79,7 @@ def replace(model: N, changes: Mapping[str, Any]) -> N:
                 f"{alias} is tied to {source}, whose shape would go from {old[source]} to "
                 f"{new[source]}. Replace the module that holds {alias} as well, and tie again."
             )
-    return retie(model, kept) if links else rebuild(model)
+    return with_borrowed_ties(retie(model, kept)) if links else rebuild(model)
 
 
 def _fields(node: Node) -> dict[str, Any]:

@@ -158,7 +158,8 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
         output, aux = result if has_aux else (result, None)
         return output, (aux, writes)
 
-    output, pull_back, (aux, writes) = jax.vjp(body, *primals, has_aux=True)
+    differentiate: Any = jax.vjp
+    output, pull_back, (aux, writes) = differentiate(body, *primals, has_aux=True)
     lift.commit(writes)
     return (output, pull_back, aux) if has_aux else (output, pull_back)
 

@@ -1,5 +1,6 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
+import hashlib
 import inspect
 import itertools
 import math
@@ -97,6 +98,15 @@ def numbers_in(traced: Any) -> list[float]:
     values = [*(var.val for var in operands if isinstance(var, core.Literal)), *traced.consts]
     real = (x for x in values if jax.numpy.isrealobj(x) and not _is_key(x))
     return list(dict.fromkeys(float(f"{np.sum(np.asarray(x, float)):.7g}") for x in real))
+
+
+def digest_of(traced: Any) -> str:
+    """A hash of a jaxpr's operations, shapes and numbers, which is the same in every process."""
+    digest = hashlib.blake2b(digest_size=8)
+    for eqn in equations_in(traced):
+        operands = [str(x.val) if isinstance(x, core.Literal) else x.aval.shape for x in eqn.invars]
+        digest.update(f"{eqn.primitive.name}{operands}".encode())
+    return digest.hexdigest()
 
 
 def _is_key(value: Any) -> bool:

@@ -336,3 +336,7 @@ def own_copy(batch: Any, source: Any) -> Any:
     if isinstance(source, DataLoader | list | tuple):
         return batch
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+
+
+def is_padding(batches: Any) -> bool:
+    return isinstance(batches, DataLoader) and batches._pad is not None

@@ -10,11 +10,10 @@ import jax
 import optax
 
 import embrax as ex
-from embrax.core.checks import require_positive
+from embrax.core.checks import import_extra, require_positive
 from embrax.demo.digits import load_dataset
 from embrax.demo.model import DigitNet, loss_fn, metric_fn
 from embrax.train.checkpoint.folder import require_writable
-from embrax.train.loop.history import import_extra
 
 _STRATEGIES: dict[str, Callable[[str, str | None], ex.Strategy]] = {
     "sync": lambda reduce, engine: ex.Synchronous(reduce, engine=engine or "pmap"),

@@ -72,7 +72,7 @@ def put(value: Any, sharding: Any) -> Array:
     is_local = sharding.is_fully_addressable and (held is None or held.is_fully_addressable)
     if is_local or (held is not None and held.device_set == sharding.device_set):
         return jax.device_put(value, sharding)  # type: ignore[no-any-return]
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
         data = put(jax.random.key_data(value), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))  # type: ignore[no-any-return]
     whole = to_host(value)

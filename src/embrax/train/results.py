@@ -84,8 +84,8 @@ def as_result(name: str, value: Any, rows: int) -> Any:
         total, count = (_wide(x).sum() for x in (value.total, value.count))
         return type(value)(total, jax.lax.stop_gradient(count))
     value = _wide(value)
-    total, count = (value.sum(), value.size) if value.ndim else (value * rows, rows)
-    return Mean(total, _wide(np.float32(count)))
+    total, size = (value.sum(), value.size) if value.ndim else (value * rows, rows)
+    return Mean(total, _wide(np.float32(size)))
 
 
 def _wide(value: Any) -> Array:

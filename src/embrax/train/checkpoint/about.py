@@ -1,7 +1,9 @@
 """What a checkpoint knows of its run beside the arrays, and saying how a resume differs."""
 
+import functools
 from typing import Any
 
+import jax
 import optax
 
 from embrax.core.errors import warn
@@ -18,6 +20,10 @@ def _text(value: Any) -> str:
     """The same in every process, so no addresses."""
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
+    if isinstance(value, functools.partial):
+        return f"{_text(value.func)} with {_text((value.args, value.keywords))}"
+    if getattr(value, "__name__", None) == "<lambda>":
+        return f"a lambda of {_text((value.__code__.co_names, value.__code__.co_consts))}"
     if (pairs := entries(value)) is not None:
         return f"({', '.join(_text(item) for _, item in pairs)})"
     own = getattr(value, "__dict__", {}).items() if not callable(value) else ()
@@ -33,7 +39,14 @@ def about(structure: Structure) -> dict[str, Any]:
         statics = ((k, x) for k, x in held.items() if isinstance(x, Static) and k != "remat")
         model |= {join(path, name): _text(x.value) for name, x in statics}
     numbers = list(map(repr, structure.optimizer_settings))
-    return {"model": model, "optimizer": numbers, "optax": optax.__version__}
+    return {
+        "model": model,
+        "modules": len(modules(structure.outline())),
+        "optimizer": numbers,
+        "update": structure.optimizer_digest,
+        "optax": optax.__version__,
+        "jax": jax.__version__,
+    }
 
 
 def warn_of_differences(label: str, saved: dict[str, Any], structure: Structure) -> None:
@@ -44,6 +57,8 @@ def warn_of_differences(label: str, saved: dict[str, Any], structure: Structure)
         for path, text in saved["model"].items()
         if own["model"].get(path, text) != text
     ]
+    if own["modules"] != saved["modules"]:
+        changed.append(f"it has {own['modules']} modules here, but had {saved['modules']}")
     if changed:
         warn(
             f"{label} is from a model with other settings: {'; '.join(changed[:_MOST_LISTED])}. "
@@ -62,4 +77,10 @@ def warn_of_differences(label: str, saved: dict[str, Any], structure: Structure)
             f"{label} is from an optimiser with other hyperparameters, such as its learning rate: "
             f"it had {', '.join(old) or 'none'} where this one has {', '.join(new) or 'none'}. "
             f"{outcome}. To start afresh, use another folder."
+        )
+    elif own["update"] != saved["update"] and all(own[x] == saved[x] for x in ("optax", "jax")):
+        warn(
+            f"{label} is from an optimiser that updates in another way, as with another mask, "
+            "Nesterov's momentum, or other weights frozen. The new one applies from here on. To "
+            "start afresh, use another folder."
         )

@@ -28,13 +28,13 @@ from embrax.train.state.trees import items_of, step_of
 
 RUN_VERSION = 2
 EXTRA, MASTER, OPTIMIZER, REPLICAS = "extra.", "master.", "optimizer.", "replicas."
-SCALING = "loss_scaling."
+SCALING, _EVALUATED = "loss_scaling.", "evaluated."
 
 _lane = jax.jit(jax.lax.dynamic_index_in_dim, static_argnums=(2, 3))
 
 
 def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return hasattr(array, "dtype") and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Tensor:
         array = array if isinstance(array, jax.Array) else np.array(array)
         return cls(array, array.dtype, **place)
 
-    def _without_lanes(self, axes: Sequence[Any]) -> tuple[Any, ...]:
+    def _without_lanes(self, axes: Any) -> tuple[Any, ...]:
         return tuple(x for i, x in enumerate(axes) if self.lane is None or i != self.axis)
 
     @property
@@ -132,13 +132,15 @@ def _by_path(state: Packed, weights: Any, buffers: Any, axis: int) -> dict[str, 
     )
 
 
-def record_tensors(model: Node, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def record_tensors(
+    model: Node, held: Mapping[str, Tensor], prefix: str = MODEL_PREFIX
+) -> dict[str, Tensor]:
     """The tensors of a model's record, in its dtypes. `held` has the arrays to keep, by path."""
     tensors = {}
     for key, leaf in saved_leaves(model).items():
         if tensor := held.get(leaf.path):
             dtype = leaf.saved_as or (tensor if is_key(leaf.value) else leaf.value).dtype
-            tensors[MODEL_PREFIX + key] = dataclasses.replace(tensor, dtype=dtype)
+            tensors[prefix + key] = dataclasses.replace(tensor, dtype=dtype)
     return tensors
 
 
@@ -171,6 +173,8 @@ def _of_state(state: Packed, save_frozen: bool) -> tuple[dict[str, Tensor], dict
     if state.has_replicas:
         tensors |= {REPLICAS + k: x for k, x in _by_path(state, weights, buffers, 1).items()}
     tensors |= {SCALING + name: Tensor.of(x) for name, x in state.scaling.items()}
+    evaluated = {path: Tensor.of(x) for path, x in state.weights_to_evaluate().items()}
+    tensors |= record_tensors(state.structure.outline(), evaluated, _EVALUATED)
     header = {
         "step": to_host(local(state.step)).tolist(),
         "key": str(state.rng().dtype),
@@ -207,15 +211,16 @@ def require_loader(loader: Any) -> None:
 
 def contents_of(states: Any, loader: Any, extras: Extras, save_frozen: bool) -> Contents:
     require_loader(loader)
-    tensors, headers, sets, metadata = {}, {}, dict(extras.sets), {}
+    tensors: dict[str, Tensor] = {}
+    headers, sets, metadata = {}, dict(extras.sets), {}
     for name, item in items_of(states).items():
         if isinstance(item, TrainState):
             own, headers[name] = _of_state(packed_of(item, "A checkpoint"), save_frozen)
         else:
             own, headers[name] = plain_tensors(name, item), {}
         tensors |= {prefix_of(name) + key: x for key, x in own.items()}
-        if name and isinstance(item, TrainState | Node):
-            sets[name] = [prefix_of(name) + MODEL_PREFIX]
+        if isinstance(item, TrainState | Node):
+            sets[name] = [prefix_of(name) + x for x in (MODEL_PREFIX, _EVALUATED)]
     if isinstance(states, TrainState):
         outline = packed_of(states, "A checkpoint").structure.outline()
         metadata[CLASSES_KEY] = json.dumps(class_names(outline))

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 
+from embrax.core.errors import NonFiniteError
 from embrax.parallel.devices import put
 from embrax.records.atomic import PathLike
 from embrax.records.container import open_tensors, write_together
 from embrax.train.checkpoint.contents import Extras, contents_of
 from embrax.train.checkpoint.orbax import is_orbax_step, open_step
 from embrax.train.checkpoint.restore import Read, Stored, restore
-from embrax.train.state.trees import states_of
+from embrax.train.state.trees import first_spoiled, states_of
 
 S = TypeVar("S")
 
@@ -42,6 +43,11 @@ def save_state(path: PathLike, state: Any, loader: Any = None, *, save_frozen: b
     same ones. With several processes every one calls this, and the first one writes.
     """
     states_of(state, "save_state, after its path,")
+    if spoiled := first_spoiled(state):
+        raise NonFiniteError(
+            f"{spoiled} is not finite, so no run could go on from this state, and {path} is left "
+            "as it was. Check the optimiser's settings. To inspect the weights, use ex.save."
+        )
     write_together(path, *contents_of(state, loader, Extras(), save_frozen))
 
 

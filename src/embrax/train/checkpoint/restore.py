@@ -208,7 +208,8 @@ def restore(stored: Stored, states: Any, loader: Any) -> tuple[Any, Extras]:
     if kinds[0] != kinds[1]:
         theirs, ours = (", ".join(names) or "one state" for names in kinds)
         raise stored.of_another("set of states", f"it has {theirs}, but this run has {ours}")
-    parts, places = {}, {}
+    places: dict[str, Any] = {}
+    parts = {}
     for name, item in items.items():
         label, prefix = f"{stored.label}{name and f' (at {name!r})'}", prefix_of(name)
         part = parts[name] = stored._replace(label=label, tensors=stored.under(prefix))

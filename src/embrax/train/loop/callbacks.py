@@ -94,9 +94,8 @@ class LearningRate(Callback):
         self._counts: collections.deque[tuple[int, Any]] = collections.deque()
 
     def _note_count(self, run: Run) -> None:
-        state, count = state_named(peek(run), self.of, "LearningRate"), run.step
-        if (index := self._count_index) is not None:
-            count = jnp.copy(state.variables.moments[index])
+        moments = state_named(peek(run), self.of, "LearningRate").variables.moments
+        count = run.step if self._count_index is None else jnp.copy(moments[self._count_index])
         self._counts.append((run.step + 1, count))
 
     def on_start(self, run: Run) -> None:

@@ -7,15 +7,12 @@ import jax.numpy as jnp
 
 from embrax.core.errors import warn
 from embrax.core.node import layout_of, modules
-from embrax.core.paths import join
-from embrax.core.processes import to_host
 from embrax.parallel.batch import place_batch
 from embrax.parallel.devices import replicated
 from embrax.parallel.extras import Extras
 from embrax.train.state.guard import all_finite
 from embrax.train.state.packed import Packed
 from embrax.train.state.state import TrainState, packed_of
-from embrax.train.state.trees import states_of
 from embrax.train.stepper import Stepper
 from embrax.train.strategies.placement import place_state
 from embrax.train.strategies.protocol import Strategy
@@ -61,22 +58,6 @@ def first_non_finite(step: Stepper, given: TrainState, batch: Any, extra: Any) -
     )
     firsts = [group[ok.argmin()] for group, ok in zip(names, results, strict=True) if not ok.all()]
     return f"Not finite: {', then '.join(firsts)}." if firsts else "It was not so on a second try."
-
-
-@jax.jit
-def _finite_each(arrays: Any) -> Any:
-    return jnp.array([all_finite(x) for x in arrays], bool)
-
-
-def first_spoiled(states: Any) -> str | None:
-    """The first trained array that is not finite."""
-    for name, state in states_of(states, "fit").items():
-        if not (flags := to_host(_finite_each(state.variables.weights))).all():
-            structure = state.structure
-            return join(
-                name, structure.weights[structure.weight_packing.groups[flags.argmin()][0]].path
-            )
-    return None
 
 
 def warn_of_eval_mode(state: Packed) -> None:

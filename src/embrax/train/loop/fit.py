@@ -195,7 +195,7 @@ def fit(
     if feed.is_one_shot and (epochs or 0) > 1:
         raise ConfigError(
             f"The loader is a one-shot iterator, which would run dry in the second of {epochs} "
-            "epochs. Pass something that can be iterated again, such as a list or an ex.DataLoader."
+            "epochs. Pass something that can be iterated again, such as a list."
         )
     if compilation_cache is not None:
         use_compilation_cache(compilation_cache)

@@ -127,12 +127,10 @@ class Journal:
         if ends_epoch:
             memory.reviewed_at, memory.sums, memory.summed_rows = run.step, {}, 0
             self._tell("on_epoch_end", metrics, True)
-        is_ranked = is_judged and (bool(self.validate) or monitor != "val_loss")
         # A callback may add the metric at an epoch's end only, and a run may end before that.
-        may_lack = not has_trained or not (ends_epoch or self.settings.validate_every)
-        if not is_ranked or (
-            not monitor.startswith("val_") and may_lack and monitor not in metrics
-        ):
+        is_partial = not has_trained or not (ends_epoch or self.settings.validate_every)
+        may_lack = monitor == "val_loss" or (is_partial and not monitor.startswith("val_"))
+        if not is_judged or (may_lack and monitor not in metrics):
             return False
         score = monitored(metrics, monitor, mode)
         if is_best := score < memory.best_score and is_sound:

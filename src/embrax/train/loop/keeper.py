@@ -17,6 +17,7 @@ from embrax.records.container import MODEL_PREFIX
 from embrax.train.checkpoint.contents import EXTRA, Extras, contents_of, prefix_of
 from embrax.train.checkpoint.folder import CheckpointFolder
 from embrax.train.loop.average import MovingAverage
+from embrax.train.loop.callbacks import EarlyStopping
 from embrax.train.loop.feed import Feed
 from embrax.train.loop.history import curves_as_arrays, load_curves
 from embrax.train.loop.journal import Journal, Memory
@@ -75,15 +76,14 @@ class Keeper:
                 f"checkpoint_dir, which goes on from step {run.step}. A best checkpoint on other "
                 "validation data no longer counts. To start afresh, use another folder."
             )
-        if (
-            journal.memory.ranked_by != ranked_by
-            or exchange("resuming", "validation" in changed)[0]
-        ):
+        is_new_scale = exchange("resuming", "validation" in changed)[0]
+        if journal.memory.ranked_by != ranked_by or is_new_scale:
             fresh = {"ranked_by": ranked_by, "best_score": math.inf, "best_step": None}
             journal.memory = Memory(**values["memory"] | fresh)
         load_curves(run.history, _under(arrays, "history."))
         for name, callback in self._callbacks.items():
-            if name in values["callbacks"]:
+            is_stale = is_new_scale and isinstance(callback, EarlyStopping)
+            if name in values["callbacks"] and not is_stale:
                 callback.load_state_dict(values["callbacks"][name] | _under(arrays, name + "."))
         self._saved = self._moment()
         return True
@@ -96,7 +96,8 @@ class Keeper:
     def save(self) -> None:
         run, memory = self._run, self.journal.memory
         arrays = {f"history.{name}": x for name, x in curves_as_arrays(run.history).items()}
-        held, sets = {}, {}
+        sets: dict[str, list[str]] = {}
+        held = {}
         for name, callback in self._callbacks.items():
             own = callback.state_dict()
             arrays |= {f"{name}.{key}": x for key, x in own.items() if is_array(x)}

@@ -7,11 +7,12 @@ from typing import Any
 
 from embrax.core.errors import ConfigError, NonFiniteError, warn
 from embrax.core.processes import exchange
-from embrax.train.loop.diagnose import first_spoiled
+from embrax.data.loader import is_padding
 from embrax.train.loop.feed import END, Feed
 from embrax.train.loop.journal import Journal
 from embrax.train.loop.keeper import Keeper
 from embrax.train.loop.run import hand_back, peek, take_for_step
+from embrax.train.state.trees import first_spoiled
 
 _MANY_COMPILATIONS, _MANY_WITH_PADDING = 4, 16
 _KEPT_BATCHES = 8
@@ -31,7 +32,7 @@ class Loop:
         self._kept: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_KEPT_BATCHES)
         self._is_interrupted = self._warned = self._owes_checkpoint = False
         self._next_poll, self._polled = 0, (0.0, -1)
-        is_padded = getattr(self.feed.loader, "pad", None) is not None
+        is_padded = is_padding(self.feed.loader)
         self._compilations = _MANY_WITH_PADDING if is_padded else _MANY_COMPILATIONS
 
     def train(self, signals: list[int], is_resumed: bool) -> str:
@@ -162,8 +163,8 @@ class Loop:
     def _ran_dry(self) -> ConfigError:
         error = ConfigError(
             f"The loader ran dry after step {self.run.step}: a new pass over it is empty, as with "
-            "a one-shot iterator. Pass something that can be iterated again, such as a list or "
-            "an ex.DataLoader. The state so far is this error's .state."
+            "a one-shot iterator. Pass something that can be iterated again, such as an "
+            "ex.DataLoader over a list. The state so far is this error's .state."
         )
         error.state = self.run.state  # type: ignore[attr-defined]
         return error

@@ -1,6 +1,6 @@
 """`fit`'s validation of one state, or of several."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,12 @@ def _require_usable(validation: Any, metric_fn: Any, loss_fn: Any, strategy: Any
             f"To validate, metric_fn must be a function of (model, batch), but got {metric_fn!r}."
         )
     require_batches("validation", validation, strategy)
-    if isinstance(validation, Iterator):
+    if (feed := Feed(validation)).is_one_shot:
         raise ConfigError(
             "validation is a one-shot iterator, but is read after every epoch. "
-            "Pass a list or an ex.DataLoader."
+            "Pass a list, or an ex.DataLoader over something that can be read again."
         )
-    if Feed(validation).length == 0:
+    if feed.length == 0:
         raise ConfigError("validation holds no batches. Pass some, or leave it out.")
 
 

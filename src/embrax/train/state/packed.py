@@ -139,15 +139,17 @@ class Packed:
         by_path = structure.by_path(list(map(local, weights)), self.stack_axis)
         return structure.model(by_path, buffers, fixed)
 
-    def model_to_evaluate(self) -> Any:
-        """A schedule-free optimiser trains at one point, and has its result at another."""
+    def weights_to_evaluate(self) -> dict[str, Array]:
+        """Empty, unless the optimiser trains at one point and has its result at another."""
         names = (type(x).__name__ for x in states_in(self.structure.numbered_moments))
         if "ScheduleFreeState" not in names:
-            return self.model()
-        weights = evaluation_weights(
-            self.opt_state(), self.structure.by_path(self.merged("weights"))
-        )
-        return self.model(self.structure.pack(weights))
+            return {}
+        weights = self.structure.by_path(self.merged("weights"), self.stack_axis)
+        return evaluation_weights(self.opt_state(), weights)
+
+    def model_to_evaluate(self) -> Any:
+        weights = self.weights_to_evaluate()
+        return self.model(self.structure.pack(weights, self.stack_axis) if weights else None)
 
     def masters(self) -> dict[str, Array]:
         if not self.structure.mastered:

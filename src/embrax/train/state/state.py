@@ -14,7 +14,7 @@ from embrax.core.node import N
 from embrax.core.query import require_initialized, trainable
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import put
-from embrax.train.state.guard import choose, is_usable
+from embrax.train.state.guard import all_finite, choose, is_usable
 from embrax.train.state.masters import masters_of, widened_as
 from embrax.train.state.packed import Packed, Variables, local
 from embrax.train.state.packing import copy_array
@@ -88,7 +88,7 @@ class TrainState(Generic[M]):
     def apply_gradients(self, grads: dict[str, Array], **extra_args: Any) -> "TrainState[M]":
         """The state after one optimiser update, from gradients by path as `ex.grad` gives them.
 
-        As in a train step, non-finite gradients advance `step` and change nothing else.
+        As in a train step, a non-finite update advances `step` and changes nothing else.
         `extra_args` go to the optimiser's `update`.
         """
         state = self._packed.alive()
@@ -197,9 +197,8 @@ def _beside(value: Any, weight: Array) -> Any:
 def _apply(structure: Structure, changing: Any, grads: dict[str, Array], extra: Any) -> Any:
     variables, step, scaling = changing
     packed, old = structure.pack(grads), (variables.weights, variables.moments)
-    weights, moments = choose(
-        is_usable(0, packed), structure.update(*old, packed, extra=extra), old
-    )
+    new = structure.update(*old, packed, extra=extra)
+    weights, moments = choose(is_usable(0, packed) & all_finite(new[0]), new, old)
     return variables._replace(weights=weights, moments=moments), step + 1, scaling
 
 

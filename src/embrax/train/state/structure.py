@@ -15,7 +15,7 @@ from jax import Array
 from embrax.core.arrays import is_half
 from embrax.core.node import Leaf, Node, leaves, modules, repeats_children
 from embrax.core.paths import is_under
-from embrax.core.tracing import numbers_in
+from embrax.core.tracing import digest_of, numbers_in
 from embrax.train.state.optimizers import offers, update_with, warn_of_plateaus
 from embrax.train.state.packing import Packing, run_packed
 
@@ -153,15 +153,23 @@ class Structure:
         return f"{', '.join(arrays)}, with {len(self.moment_packing)} optimiser arrays"
 
     @functools.cached_property
-    def optimizer_settings(self) -> list[float]:
-        """The numbers that the optimiser's update is written with, such as its learning rate."""
-
+    def _traced_update(self) -> Any:
         def update(params: dict[str, Array]) -> Any:
             offered = offers(jnp.float32(1), lambda x: optax.tree.sum(x).real.astype("float32"))
             state = self.optimizer.init(params)
             return update_with(self.optimizer, params, state, params, offered)
 
-        return numbers_in(jax.make_jaxpr(update)(_described(self.weights)))
+        return jax.make_jaxpr(update)(_described(self.weights))
+
+    @functools.cached_property
+    def optimizer_settings(self) -> list[float]:
+        """The numbers that the optimiser's update is written with, such as its learning rate."""
+        return numbers_in(self._traced_update)
+
+    @functools.cached_property
+    def optimizer_digest(self) -> str:
+        """Stands for the update's operations, and the order of their operands."""
+        return digest_of(self._traced_update)
 
     def warn_of_misuse(self) -> None:
         warn_of_plateaus(self.optimizer, _described(self.weights))

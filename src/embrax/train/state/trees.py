@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from embrax.core.arrays import is_floating
 from embrax.core.errors import ConfigError
 from embrax.core.node import Node
+from embrax.core.paths import join
+from embrax.core.processes import to_host
+from embrax.train.state.guard import all_finite
 from embrax.train.state.packed import Packed, local
 from embrax.train.state.state import TrainState, packed_of
 
@@ -68,3 +72,22 @@ def state_named(tree: Any, name: str, taker: str) -> Packed:
         known = ", ".join(map(repr, states)) if "" not in states else "one, so leave of= out"
         raise ConfigError(f"{taker} has of={name!r}, but the run's states are {known}. Name one.")
     return states[name]
+
+
+@jax.jit
+def _finite_each(arrays: Any) -> Any:
+    return jnp.array([all_finite(x) for x in arrays], bool)
+
+
+def first_spoiled(tree: Any) -> str | None:
+    """The first weight that is not finite, or whose arrays in the optimiser are not."""
+    for name, state in states_of(tree, "fit").items():
+        structure, (weights, moments, _, _) = state.structure, state.variables
+        paths = [structure.weights[group[0]].path for group in structure.weight_packing.groups]
+        arrays = [(join(name, path), x) for path, x in zip(paths, weights, strict=True)]
+        for group, x in zip(structure.moment_packing.groups, moments, strict=True):
+            if (path := structure.moment_paths[group[0]]) and is_floating(x):
+                arrays.append((f"the optimiser's state for {join(name, path)}", x))
+        if not (flags := to_host(_finite_each([x for _, x in arrays]))).all():
+            return arrays[flags.argmin()][0]
+    return None

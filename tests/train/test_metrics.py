@@ -1,0 +1,116 @@
+"""Metrics against scikit-learn's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sklearn import metrics as reference
+
+import embrax as ex
+from embrax import nn
+from tests.support import Weight, new_state
+
+RNG = np.random.default_rng(0)
+# Whole numbers tie often. Class 4 is never a label, and class 5 never occurs at all.
+LOGITS = (RNG.integers(0, 3, (23, 2, 6)) - 9 * np.eye(6)[5]).astype(np.float32)
+LABELS = np.where(RNG.random((23, 2)) < 0.2, -100, RNG.integers(0, 4, (23, 2)))
+COUNTED = LABELS >= 0
+SCORES = {"f1": "f1_score", "precision": "precision_score", "recall": "recall_score"}
+on_any_devices = pytest.mark.parametrize("strategy", [None, ex.Synchronous(devices=4)], ids=bool)
+
+
+def evaluated(metric_fn, data, strategy=None):
+    return ex.evaluate(nn.Identity(), lambda _, b: metric_fn(*b), ex.DataLoader(data, 10), strategy)
+
+
+@on_any_devices
+def test_class_scores_are_scikit_learn_s(strategy):
+    averages = "macro", "micro", "weighted", None
+    kinds = {f"{name} {average}": (name, average) for name in SCORES for average in averages}
+
+    def metric_fn(logits, labels):
+        found = {k: getattr(ex.metrics, name)(logits, labels, a) for k, (name, a) in kinds.items()}
+        return found | {"binary": ex.metrics.f1(logits[..., :2], labels % 2, "binary")}
+
+    found = evaluated(metric_fn, (LOGITS, LABELS), strategy)
+    for key, (name, average) in kinds.items():
+        expected = getattr(reference, SCORES[name])(
+            LABELS[COUNTED],
+            LOGITS.argmax(-1)[COUNTED],
+            average=average,
+            labels=None if average else range(6),
+            zero_division=0,
+        )
+        np.testing.assert_allclose(found[key], expected, rtol=1e-12, err_msg=key)
+    binary = reference.f1_score(LABELS.ravel() % 2, LOGITS[..., :2].argmax(-1).ravel())
+    assert found["binary"] == pytest.approx(binary, rel=1e-12)
+
+
+@on_any_devices
+def test_areas_under_the_curve_are_scikit_learn_s(strategy):
+    chances = np.asarray(jax.nn.softmax(LOGITS[..., :4]))
+
+    def metric_fn(logits, chances, labels):
+        two = jnp.where(labels < 0, labels, labels % 2)
+        return {
+            "binary": ex.metrics.auc(logits[..., 0], two),
+            "floats": ex.metrics.auc(logits[..., :1], two.astype(float)),
+            "several": ex.metrics.auc(chances, labels),
+            "one class": ex.metrics.auc(logits[..., 0], 0 * labels),
+        }
+
+    found = evaluated(metric_fn, (LOGITS, chances, LABELS), strategy)
+    binary = reference.roc_auc_score(LABELS[COUNTED] % 2, LOGITS[COUNTED][:, 0])
+    several = reference.roc_auc_score(LABELS[COUNTED], chances[COUNTED], multi_class="ovr")
+    expected = {"binary": binary, "floats": binary, "several": several, "one class": np.nan}
+    assert found == pytest.approx(expected, rel=1e-12, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [None, ex.Synchronous(devices=2, engine="pmap"), ex.LocalSGD(2, 4)],
+    ids=["one", "pmap", "local"],
+)
+def test_a_step_gives_the_whole_batch_s_metrics_and_its_rows_in_order(strategy):
+    logits, labels = LOGITS[:12, 0, :2], np.arange(12) % 3 % 2
+
+    def loss_fn(model, batch):
+        x, y, index = batch
+        rows = {"index": ex.PerExample(index), "even": ex.PerExample(index % 2 == 0)}
+        scores = {"f1": ex.metrics.f1(x, y), "auc": ex.metrics.auc(x[:, 1], y)}
+        return model(x).mean(), rows | scores
+
+    index = 2**24 + np.arange(12)
+    step = ex.make_train_step(loss_fn, strategy, accumulate=2)
+    _, found = step(new_state(Weight(jnp.ones(()))), (logits, labels, index))
+    np.testing.assert_array_equal(found["index"], index.astype(np.int32), strict=True)
+    np.testing.assert_array_equal(found["even"], index % 2 == 0, strict=True)
+    f1 = reference.f1_score(labels, logits.argmax(-1), average="macro")
+    assert float(found["f1"]) == pytest.approx(f1)
+    assert float(found["auc"]) == pytest.approx(reference.roc_auc_score(labels, logits[:, 1]))
+
+
+@pytest.mark.parametrize("name", ["accuracy", "perplexity", "f1", "auc"])
+def test_a_label_out_of_range_is_an_error(name):
+    data = np.full((11, 2), 0.5, np.float32), np.array([0, 1] * 5 + [2])
+    with pytest.raises(ex.ShapeError, match="In score, a label is out of range"):
+        evaluated(lambda *batch: {"score": getattr(ex.metrics, name)(*batch)}, data)
+    with pytest.raises(ex.ShapeError, match="label 2, but there are 2 classes"):
+        getattr(ex.metrics, name)(*data)
+
+
+def test_nan_scores_give_nan_and_logits_are_not_taken_for_probabilities():
+    scores, labels = jnp.array([[0.5, 0.5], [np.nan, 0.5]]), jnp.array([0, 1])
+    assert np.isnan(float(ex.metrics.f1(scores, labels)))
+    assert np.isnan(float(ex.metrics.auc(scores[:, 0], labels)))
+    with pytest.raises(ex.ShapeError, match="softmax"):
+        evaluated(lambda *batch: {"auc": ex.metrics.auc(*batch)}, (LOGITS, LABELS))
+    with pytest.raises(ex.ShapeError, match="'binary' takes two"):
+        ex.metrics.f1(LOGITS, LABELS, "binary")
+
+
+def test_a_mean_of_vectors_is_one_number():
+    found = evaluated(
+        lambda x: {"mean": ex.Mean(x.sum(0), jnp.full(2, len(x)))}, (LOGITS[:, :, 0],)
+    )
+    assert found == pytest.approx({"mean": LOGITS[:, :, 0].mean()})
