@@ -28,7 +28,7 @@ def generator_loss(generator, batch, critic):
 
 
 def new_states():
-    generator = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).init(KEY)
+    generator = nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3)).init(KEY)
     critic = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2), nn.Linear(8, 1)).init(KEY)
     return {
         "g": new_state(generator, optax.adam(0.01)),

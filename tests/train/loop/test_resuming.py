@@ -40,6 +40,12 @@ def injected(rate):
         ({}, {"layer": nn.Tanh}, "1 is Tanh here, but was ReLU"),
         ({"layer": nn.Dropout}, {"layer": lambda: nn.Dropout(0.1)}, r"1\.p is 0\.1 here"),
         ({}, {"optimizer": optax.sgd(0.5)}, r"had -0\.1 where this one has -0\.5.*new ones apply"),
+        (
+            {"optimizer": optax.sgd(0.1, 0.9)},
+            {"optimizer": optax.sgd(0.1, 0.9, nesterov=True)},
+            "updates in another way",
+        ),
+        ({}, {"layer": lambda: nn.Sequential(nn.ReLU())}, "4 modules here, but had 3"),
         (injected(0.1), injected(0.5), r"0\.1.*0\.5.*keep their saved values"),
         ({}, {"loader": ex.DataLoader(Rows(1), 4)}, "training data differ"),
         ({"loader": [examples(4)]}, {"loader": [examples(4, 1)]}, "training data differ"),

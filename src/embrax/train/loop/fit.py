@@ -5,9 +5,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic
 
 from jax.typing import DTypeLike
+from typing_extensions import TypeVar
 
 from embrax.core import precision
 from embrax.core.checks import require_at_least, require_choice, require_positive
@@ -36,12 +37,7 @@ from embrax.train.state.trees import states_of, step_of
 from embrax.train.stepper import Stepper
 from embrax.train.strategies.protocol import Strategy, require_strategy
 
-if TYPE_CHECKING:  # Before Python 3.13 only type checkers know a default.
-    import typing_extensions
-
-    S = typing_extensions.TypeVar("S", default=TrainState)
-else:
-    S = TypeVar("S")
+S = TypeVar("S", default=TrainState)
 
 _FORMATS = {"safetensors": FileFolder, "orbax": OrbaxFolder}
 

@@ -1,12 +1,13 @@
 """Everything that a train step changes, as one pytree."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from typing_extensions import TypeVar
 
 from embrax.core.checks import require_at_least
 from embrax.core.errors import ConfigError, ShapeError
@@ -20,12 +21,7 @@ from embrax.train.state.packed import Packed, Variables, local
 from embrax.train.state.packing import copy_array
 from embrax.train.state.structure import Structure
 
-if TYPE_CHECKING:  # Before Python 3.13 only type checkers know a default.
-    import typing_extensions
-
-    M = typing_extensions.TypeVar("M", default=Any)
-else:
-    M = TypeVar("M")
+M = TypeVar("M", default=Any)
 
 # Orbax files the leaves under these names.
 _CHILDREN = "weights", "moments", "buffers", "step", "slot", "scaling", "fixed", "key"
