@@ -1,7 +1,8 @@
 """ResNet-18 and distilgpt2 at their real size, with random weights: embrax beside PyTorch.
 
-python -m benchmarks.real_size [resnet-inference] [resnet-step] [gpt-inference] [gpt-step] [--eager]
+python -m benchmarks.real_size [PART ...] [--eager]
 
+The parts are resnet-inference, resnet-predict, resnet-step, gpt-inference and gpt-step.
 `--eager` leaves out `torch.compile`, which takes minutes to start.
 """
 
@@ -23,6 +24,7 @@ from embrax.nn import functional as F
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 IMAGES, LABELS = RNG.standard_normal((8, 3, 224, 224), np.float32), np.arange(8)
 IDS = RNG.integers(0, 50257, (4, 128))
+BATCHES = 24  # For one call of ex.predict, whose tracing is timed too.
 
 
 class TorchResNet(torch.nn.Module):
@@ -72,7 +74,7 @@ def gpts():
     return model, {"torch": twin, "torch.compile": twin}
 
 
-def inference(models, x):
+def inference(models, x, predicts=False):
     (model, twins), tensor = models, torch.from_numpy(x)
     ours = functools.partial(jax.jit(lambda m, x: m(x)), model.eval(), jax.device_put(x))
 
@@ -85,7 +87,12 @@ def inference(models, x):
         np.testing.assert_allclose(call(), ours(), atol=1e-3 * np.abs(ours()).max())
         return call
 
-    return {"embrax": ours} | {name: theirs(twin.eval()) for name, twin in built(twins)}
+    found = {"embrax": ours} | {name: theirs(twin.eval()) for name, twin in built(twins)}
+    if not predicts:
+        return found
+    del found["embrax"]
+    repeated = {k: lambda f=f: [f() for _ in range(BATCHES)] for k, f in found.items()}
+    return {"embrax": lambda: ex.predict(model, [x] * BATCHES)} | repeated
 
 
 def steps(models, batch, our_loss, their_loss):
@@ -125,6 +132,7 @@ def built(twins):
 
 PARTS = {
     "resnet-inference": lambda: inference(resnets(), IMAGES),
+    "resnet-predict": lambda: inference(resnets(), IMAGES, predicts=True),
     "resnet-step": lambda: steps(
         resnets(),
         (IMAGES, LABELS),

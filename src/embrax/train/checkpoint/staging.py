@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from embrax.core.processes import to_host
 from embrax.train.checkpoint.contents import Tensor, is_key
 
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS, _BLOCK_BYTES = min(8, os.cpu_count() or 1), 1 << 24
 
 
 def _is_in_host_memory(array: Any) -> bool:
@@ -24,9 +24,12 @@ def _is_in_host_memory(array: Any) -> bool:
     return is_whole and next(iter(array.devices())).platform == "cpu"
 
 
-def _fill(room: Any, array: jax.Array) -> None:
+def _blocks(room: Any, array: jax.Array) -> Iterator[tuple[Any, Any]]:
+    """Parts of `room`, each with the values that go there, for threads to share evenly."""
     for shard in {str(x.index): x for x in array.addressable_shards}.values():
-        room[shard.index] = np.asarray(shard.data)
+        pair = np.atleast_1d(room[..., *shard.index], np.asarray(shard.data))
+        count = max(1, min(len(pair[0]), pair[0].nbytes // _BLOCK_BYTES))
+        yield from zip(*(np.array_split(x, count) for x in pair), strict=True)
 
 
 class Stage:
@@ -65,7 +68,7 @@ class Stage:
                 kind = array.shape, array.dtype
                 host[key] = free[kind].pop() if free[kind] else np.empty(*kind)
                 self._rooms[kind].append(host[key])
-                copies.append(pool.submit(_fill, host[key], array))
+                copies += [pool.submit(np.copyto, *pair) for pair in _blocks(host[key], array)]
         for copy in copies:
             copy.result()
         return {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.arrays import is_floating
+from embrax.core.arrays import is_floating, widen
 from embrax.core.errors import ConfigError
 from embrax.core.node import Node
 from embrax.core.paths import join
@@ -75,8 +75,9 @@ def state_named(tree: Any, name: str, taker: str) -> Packed:
 
 
 @jax.jit
-def _finite_each(arrays: Any) -> Any:
-    return jnp.array([all_finite(x) for x in arrays], bool)
+def _finite_sums(arrays: Any) -> Any:
+    """Several times quicker than a test of each value, but a sum may overflow."""
+    return jnp.array([jnp.isfinite(widen(x).sum()) for x in arrays], bool)
 
 
 def first_spoiled(tree: Any) -> str | None:
@@ -88,6 +89,7 @@ def first_spoiled(tree: Any) -> str | None:
         for group, x in zip(structure.moment_packing.groups, moments, strict=True):
             if (path := structure.moment_paths[group[0]]) and is_floating(x):
                 arrays.append((f"the optimiser's state for {join(name, path)}", x))
-        if not (flags := to_host(_finite_each([x for _, x in arrays]))).all():
-            return arrays[flags.argmin()][0]
+        for index in np.flatnonzero(~to_host(_finite_sums([x for _, x in arrays]))):
+            if not to_host(all_finite(arrays[index][1])):
+                return arrays[index][0]  # type: ignore[no-any-return]
     return None
