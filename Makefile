@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 PYTEST := JAX_NUM_CPU_DEVICES=4 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
-.PHONY: demo test lint parity compile test-device bench bench-gpu
+# pip compiles nothing, since most of what it installs is never imported. Python caches the rest.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint parity compile test-device bench bench-gpu
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-plot
 	@$(BIN)/python -m embrax.demo $(ARGS)
 
 test: $(VENV)/.with-test
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.with-test
 	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.with-lint
@@ -26,7 +32,7 @@ parity: $(VENV)/.with-parity
 # JAX would try to start the devices whose compilers are installed, so those get their own folder.
 compile:
 	@$(MAKE) --no-print-directory VENV=$(VENV)-compile $(VENV)-compile/.with-compilers
-	$(VENV)-compile/bin/python -m pip install --quiet 'jax[tpu]==0.10.2' || \
+	$(VENV)-compile/bin/python -m pip install --quiet --no-compile 'jax[tpu]==0.10.2' || \
 		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."
 	$(NO_NETWORK) env JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
 		TPU_WORKER_HOSTNAMES=localhost $(VENV)-compile/bin/python -m pytest -q tests/compile $(ARGS)
@@ -47,10 +53,10 @@ $(BIN)/python:
 
 # CUDA's packages come without their dependencies: gigabytes that only a real GPU uses.
 $(VENV)/.with-compilers: $(VENV)/.with-compile
-	$(BIN)/python -m pip install --quiet --no-deps jax-cuda13-pjrt==0.10.2 \
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==0.10.2 \
 		jax-cuda13-plugin==0.10.2 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	@touch $@

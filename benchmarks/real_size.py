@@ -24,7 +24,7 @@ from embrax.nn import functional as F
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 IMAGES, LABELS = RNG.standard_normal((8, 3, 224, 224), np.float32), np.arange(8)
 IDS = RNG.integers(0, 50257, (4, 128))
-BATCHES = 24  # For one call of ex.predict, whose tracing is timed too.
+BATCHES = 16  # For one call of ex.predict, whose tracing is timed too.
 
 
 class TorchResNet(torch.nn.Module):

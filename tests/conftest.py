@@ -1,3 +1,5 @@
+import collections
+import itertools
 import os
 
 import jax
@@ -33,3 +35,11 @@ settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = collections.defaultdict(itertools.count)
+    for item in items:
+        if item.get_closest_marker("sampled") and next(counts[item.function]) % 16:
+            item.add_marker(pytest.mark.slow)

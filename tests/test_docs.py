@@ -29,6 +29,7 @@ def run(page, with_hub):
             exec(compile(code, page, "exec"), namespace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
 def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -17,6 +17,8 @@ from embrax import launch
 from tests.support import assert_close
 from tests.workers import sharded_run, share_shards, train_all
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "embrax.launch", "--processes", "2", "--cpu-devices", "2"]
 
 

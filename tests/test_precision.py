@@ -81,6 +81,7 @@ def test_compute_dtype_says_once_that_it_rounded_a_target():
     assert [warning.filename.endswith("support.py") for warning in caught] == [True]
 
 
+@pytest.mark.slow
 def test_gpt2_s_loss_is_not_rounded_to_bfloat16():
     model = ex.cast(ex.models.GPT2(1100, 16, 8, 1, 2).init(KEY).eval(), BF16)
     ids = np.random.default_rng(0).integers(0, 1100, (12, 16))
@@ -90,6 +91,7 @@ def test_gpt2_s_loss_is_not_rounded_to_bfloat16():
     assert_close(model.loss(ids), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"reduction": "none"}])
 def test_an_unaligned_vocabulary_is_padded_to_no_effect(options):
     rng = np.random.default_rng(0)

@@ -33,6 +33,7 @@ def on_devices(fn, runner, axis="i"):
 RUNNERS = pytest.mark.parametrize("runner", ["pmap", "checked", "unchecked"])
 
 
+@pytest.mark.sampled
 @RUNNERS
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 @pytest.mark.parametrize("graph", GRAPHS)

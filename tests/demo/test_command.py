@@ -16,6 +16,7 @@ def demo(folder, *arguments):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=400)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits_and_leaves_weights_curves_and_a_cache(tmp_path):
     done = demo(tmp_path, "--plot", "--compilation-cache", "cache")
     assert done.returncode == 0, done.stderr
@@ -30,6 +31,7 @@ def test_the_demo_learns_the_digits_and_leaves_weights_curves_and_a_cache(tmp_pa
     assert list(tmp_path.glob("cache/jit_train_step*"))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_digits_under_autocast(tmp_path):
     done = demo(tmp_path, "--autocast")
     assert float(done.stdout.split()[-1]) >= 0.97, done.stderr
@@ -65,6 +67,7 @@ def test_bad_data_is_refused(tmp_path, arrays, message):
         load_dataset(tmp_path / "d.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "engine"), [([], "pmap"), (["--engine", "jit"], "jit")])
 def test_the_synchronous_demo_runs_on_pmap_unless_told_otherwise(tmp_path, flags, engine):
     np.savez(tmp_path / "d.npz", x=np.arange(160).reshape(10, 16), y=np.arange(10) % 2)

@@ -98,6 +98,7 @@ def test_plain_form_follows_the_definition(name):
         assert_follows_the_definition(attention, *problem(name, 20), 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_blockwise_form_follows_the_definition(name):
     assert_follows_the_definition(attention, *problem(name, 600, 4), 1e-5)
@@ -107,6 +108,7 @@ def test_unseen_keys_are_found_among_many_queries():
     assert_follows_the_definition(attention, *problem("causal keys window", 2200, 2, batch=2), 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_triton_kernel_follows_the_definition(use, name):
     ran = use(flash, interpret=True)
@@ -117,6 +119,7 @@ def test_triton_kernel_follows_the_definition(use, name):
 SPLASH = [x for x in NAMES if not {"dropout", "mask", "bias", "cross"} & set(x.split())]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*SPLASH, "cross lengths", "causal segments window grouped"])
 def test_splash_kernel_follows_the_definition(use, name):
     ran = use(splash, interpret=True)
@@ -177,6 +180,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transforms_give_the_plain_form_s_results(use, stand_in, transform):
     use(cudnn)
@@ -283,6 +287,7 @@ def test_compute_capability_is_that_of_the_oldest_nvidia_card(monkeypatch, repor
     assert cudnn.compute_capability() == expected
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SPLASH)
 def test_code_for_a_tpu_holds_the_three_splash_kernels(name):
     arrays, options = problem(name, 256, 64, jnp.bfloat16)

@@ -9,6 +9,7 @@ from embrax.testing import check_case, check_error
 from tests.nn.tables import CASES, ERRORS
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_layer_conforms(case):
     report = check_case(case, skip=["accelerator"])

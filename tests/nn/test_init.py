@@ -54,6 +54,7 @@ def compare_eager_jit_and_vmap():
     assert_close(jax.vmap(draw)(KEY[None]), {k: x[None] for k, x in draw(KEY).items()}, 0)
 
 
+@pytest.mark.slow
 def test_values_are_the_same_eagerly_under_jit_and_under_vmap():
     # Only XLA's usual optimisations, which the suite turns off, regroup and fuse arithmetic.
     script = "from tests.nn.test_init import *; compare_eager_jit_and_vmap()"

@@ -17,6 +17,7 @@ def blocks(count=4):
     return [nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.BatchNorm1d(3)) for _ in range(count)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("strategy", [None, ex.Synchronous(), ex.Synchronous(engine="pmap")])
 def test_a_stack_trains_as_a_list_of_its_blocks_does(remat, strategy):

@@ -193,6 +193,7 @@ except ex.EmbraxError as error:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_save_and_load_a_model_that_spans_them(path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -31,12 +31,14 @@ def assert_goes_on(saved, name, step, state):
     assert_close(dict(ex.to_record(state.model)), final, 2e-2 if "16" in name else 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_resumes(saved, name):
     step, fresh = start(name)
     assert_goes_on(saved, name, step, ex.load_state(saved / f"{name}.safetensors", fresh))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RUNS)
 def test_a_state_stored_through_orbax_resumes(saved, name):
     orbax = pytest.importorskip("orbax.checkpoint")

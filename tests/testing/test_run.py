@@ -35,6 +35,7 @@ class Tagger(ex.Module):
         return {"logits": jnp.where(mask, logits, -jnp.inf), "best": (logits.argmax(-1), None)}
 
 
+@pytest.mark.slow
 def test_model_with_state_lazy_sizes_and_pytrees_passes():
     batch = {"tokens": np.array([0, 4, 2, 2]), "features": jnp.asarray(X)}
     kwargs = {"mask": X[:, :2] > -1, "mode": "tags"}
@@ -86,6 +87,7 @@ def test_error_case_needs_the_stated_type_and_message():
             check_error(ErrorCase("negative", run, error, match))
 
 
+@pytest.mark.slow
 def test_runs_on_one_device_without_pytest_and_leaves_jax_as_it_was():
     script = """
 import sys, jax, numpy as np

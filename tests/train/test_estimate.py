@@ -13,6 +13,7 @@ from tests.support import KEY, batchnorm_net, classify, examples, new_state
 STRATEGIES = [None, ex.Synchronous(), ex.Sharded(), ex.LocalSGD(2), ex.Asynchronous(2)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda x: type(x).__name__)
 def test_a_step_is_lowered_from_shapes_as_from_arrays(strategy):
     step = ex.make_train_step(classify, strategy, autocast=jnp.float16)

@@ -53,6 +53,7 @@ def reference_step(model, batch):
     return ex.replace(model, {k: x - 0.1 * grads[k] for k, x in ex.trainable(model).items()})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [8, 7, 2])
 @pytest.mark.parametrize("name", ["none", "pmap", "jit", "sharded", "sharded-pmap"])
 def test_three_steps_of_a_batchnorm_net_match_one_device(name, rows):
@@ -211,6 +212,7 @@ def test_an_infinite_gradient_with_a_finite_loss_is_skipped():
     assert (metrics["loss"], metrics["skipped"], state.model.w) == (0, True, 0)
 
 
+@pytest.mark.sampled
 @EVERY_STRATEGY
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_with_accumulation_keeps_the_stored_dtypes_and_trains_alike(strategy, dtype):
@@ -246,6 +248,7 @@ def test_float16_scaling_saves_small_gradients_and_backs_off_after_overflow():
     assert reports == [(2**15, True), (2**14, True), (2**13, True), (2**12, False)]
 
 
+@pytest.mark.sampled
 @EVERY_STRATEGY
 def test_donation_gives_the_same_result_spares_the_model_and_refuses_reuse(strategy):
     model, batches = ex.freeze(batchnorm_net(0.5), "0"), [examples(8)] * 3

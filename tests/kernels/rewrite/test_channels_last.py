@@ -57,6 +57,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.integers(0, 10**6))
 def test_any_program_gives_its_own_values_and_gradients(seed):
@@ -92,6 +93,7 @@ def image_net():
     ).init(KEY)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

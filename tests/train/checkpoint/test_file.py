@@ -15,6 +15,7 @@ from tests.train.checkpoint.resumable import RUNS, STEPS, fresh, train
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_a_run_saved_mid_epoch_resumes_bit_for_bit_in_a_new_process(tmp_path):
     for name, options in RUNS.items():
         step, (state, loader) = ex.make_train_step(classify, **options), fresh()
@@ -28,6 +29,7 @@ def test_a_run_saved_mid_epoch_resumes_bit_for_bit_in_a_new_process(tmp_path):
         assert_close(resumed, unbroken, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ex.Synchronous, ex.Sharded])
 def test_a_run_resumes_on_another_number_of_devices(tmp_path, kind):
     fresh_state, batches = new_state(batchnorm_net(), optax.sgd(0.1, 0.9)), [examples(8)] * 2

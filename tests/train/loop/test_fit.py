@@ -352,6 +352,7 @@ def test_a_monitor_that_does_not_exist_lists_those_that_do():
         fit(batches(1), epochs=2, callbacks=[EarlyStopping()])
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_steps_loss(tmp_path):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
     fit(batches(1, 10), epochs=1, callbacks=[TensorBoard(tmp_path)])

@@ -67,6 +67,7 @@ def test_the_listing_finds_the_optimisers():
     assert len(OPTIMIZERS) > 45
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimiser_gives_what_a_loop_by_hand_gives(name):

@@ -30,6 +30,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimiser_gives_what_it_gives_leaf_by_leaf(name):
     optimizer, batch = OPTIMIZERS[name], examples(4)

@@ -112,6 +112,7 @@ def stepped(loss_fn, batch, *options):
     return metrics["loss"], state.model
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from(list(LOSSES)),
@@ -134,6 +135,7 @@ def test_any_exact_strategy_gives_the_one_device_loss_and_update(
     assert_close(stepped(LOSSES[name], rows(count), strategy, accumulate), expected, 1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SLICED)
 def test_built_in_losses_are_exact_over_shards_and_slices(name):
     found = stepped(SLICED[name], rows(16), ex.Synchronous(devices=2, engine="pmap"), 2)
@@ -221,6 +223,7 @@ def test_validation_counts_by_labels_and_a_batch_without_any_counts_for_nothing(
     assert_close(result.history["val_plain"], [labelled(result.state.model, batch)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.Linear])
 def test_a_batch_that_comes_after_time_is_never_gathered(layer):
     def loss(model, x):

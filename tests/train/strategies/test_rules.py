@@ -38,6 +38,7 @@ def trajectory(strategy, accumulate=1, momentum=0.5):
     return weights
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("strategy", "accumulate", "staleness", "factor"),
     [
@@ -63,6 +64,7 @@ def test_a_step_applies_the_gradient_of_so_many_steps_before(
     assert_close(trajectory(strategy, accumulate), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sync_every", "accumulate"), [(1, 1), (3, 1), (2, 2)])
 def test_local_replicas_keep_their_own_momentum_and_average_on_schedule(sync_every, accumulate):
     w, velocity, expected = np.tile(START, (4, 1)), np.zeros((4, 3)), []

@@ -22,6 +22,7 @@ def trained(model, strategy):
     return run_steps(step, new_state(model, optax.sgd(0.1, 0.9)), [TOKENS] * 2)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "up", "down"),
     [
@@ -41,6 +42,7 @@ def test_gpt2_is_made_in_its_shards_and_trains_as_on_one_device(options, up, dow
     assert_close((state.model, state.opt_state), (expected.model, expected.opt_state))
 
 
+@pytest.mark.slow
 def test_a_rule_follows_a_weight_under_its_adapter_and_through_a_tie():
     strategy = ex.Sharded(4, tensor=4, rules={"*.c_attn.weight": 1, "lm_head.weight": 1})
     shapes = shard_shapes(ex.params(strategy.place(nn.add_lora(GPT, "*.c_attn")).init(KEY)))
