@@ -91,5 +91,5 @@ def first_spoiled(tree: Any) -> str | None:
                 arrays.append((f"the optimiser's state for {join(name, path)}", x))
         for index in np.flatnonzero(~to_host(_finite_sums([x for _, x in arrays]))):
             if not to_host(all_finite(arrays[index][1])):
-                return arrays[index][0]  # type: ignore[no-any-return]
+                return arrays[index][0]
     return None
