@@ -145,3 +145,9 @@ def in_use(operands: Operands, pattern: Pattern) -> tuple[Array | None, Array | 
     if used.shape[1] > 1:
         used = used.reshape(len(used), key.shape[1], -1, *used.shape[2:]).any(2)
     return alive, used
+
+
+def padded_to(multiple: int, x: Array, axis: int = 2, fill: Any = 0) -> Array:
+    """`x` with `fill` after its end, so that `multiple` divides the length of `axis`."""
+    widths = [(0, -size % multiple * (i == axis)) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=fill)

@@ -16,7 +16,7 @@ from jax import Array
 
 from embrax.core.arrays import is_half, widen
 from embrax.kernels.cuda.cudnn import compute_capability
-from embrax.kernels.pattern import Attended, Operands, Pattern
+from embrax.kernels.pattern import Attended, Operands, Pattern, padded_to
 
 NAME = "Triton"
 
@@ -47,9 +47,7 @@ def fits(operands: Operands, pattern: Pattern) -> bool:
     )
 
 
-def _padded(x: Array, axis: int, fill: Any = 0) -> Array:
-    widths = [(0, -size % _BLOCK * (i == axis)) for i, size in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=fill)
+_padded = functools.partial(padded_to, _BLOCK)
 
 
 def _vectors(x: Array) -> Array:

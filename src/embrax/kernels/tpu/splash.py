@@ -1,5 +1,6 @@
 """Splash attention, the TPU kernel that comes with JAX."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from jax import Array
 
 from embrax.core.arrays import widen
 from embrax.kernels import residuals
-from embrax.kernels.pattern import Attended, Operands, Pattern
+from embrax.kernels.pattern import Attended, Operands, Pattern, padded_to
 
 NAME = "splash"
 
@@ -29,9 +30,7 @@ def fits(operands: Operands, pattern: Pattern) -> bool:
     )
 
 
-def _padded(x: Array, axis: int = 2, fill: Any = 0) -> Array:
-    widths = [(0, -size % _LANES * (i == axis)) for i, size in enumerate(x.shape)]
-    return jnp.pad(x, widths, constant_values=fill)
+_padded = functools.partial(padded_to, _LANES)
 
 
 def _prepare(

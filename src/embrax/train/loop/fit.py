@@ -72,11 +72,8 @@ def _driver(
             f"train_step must be a function of (states, batch), but got {train_step!r}."
         )
     require_strategy(strategy)
-    unused = {"accumulate": options["accumulate"] != 1, "report": bool(options["report"])}
-    for name, is_given in (
-        unused | {"compute_dtype": options["compute_dtype"] is not None}
-    ).items():
-        if is_given:
+    for name, default in (("accumulate", 1), ("compute_dtype", None), ("report", ())):
+        if options[name] != default:
             raise ConfigError(f"With train_step, give {name} to the ex.make_train_step inside it.")
     return OwnDriver(_under_autocast(train_step, options["autocast"]), extra, states)
 
@@ -162,12 +159,8 @@ def fit(
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(f"A callback must be an ex.callbacks.Callback, but got {callback!r}.")
-    if (
-        validation is None
-        and not callbacks
-        and monitor != "val_loss"
-        and str(monitor).startswith("val_")
-    ):
+    is_of_validation = monitor != "val_loss" and str(monitor).startswith("val_")
+    if is_of_validation and validation is None and not callbacks:
         raise ConfigError(f"monitor={monitor!r} is a validation metric. Pass validation= with it.")
     settings = Settings(
         epochs=_optional("epochs", epochs, 0),
