@@ -59,7 +59,7 @@ def test_two_processes_write_their_own_shards_and_one_resumes_them(tmp_path):
     status, output = finish("-m", "tests.workers", "share_shards", tmp_path / "two")
     assert status == 0, output
     for rank in (0, 1):
-        assert any((tmp_path / f"two/run/step_2/arrays/ocdbt.process_{rank}/d").iterdir())
+        assert any((tmp_path / f"two/run/orbax_2/arrays/ocdbt.process_{rank}/d").iterdir())
     with pytest.warns(ex.EmbraxWarning, match="nothing was left to train"):
         resumed = sharded_run(tmp_path / "two/run", ex.Sharded(2), 2).state.model
     assert_close(dict(ex.to_record(resumed)), load_file(tmp_path / "two/model.safetensors"), 0)

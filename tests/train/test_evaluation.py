@@ -100,3 +100,7 @@ def test_outputs_that_make_no_array_of_rows_are_refused():
         ex.predict(nn.Identity(), [LOGITS], lambda _, x: x.mean(0))
     with pytest.raises(ex.ShapeError, match=r"\(2, 5\) in one batch and \(1, 5\) in another"):
         ex.predict(nn.Identity(), [LOGITS, LOGITS[:, :1]])
+    with pytest.raises(ex.ConfigError, match="shuffles or drops"):
+        ex.predict(nn.Identity(), ex.DataLoader(LOGITS, 2, shuffle=True))
+    with pytest.raises(ex.EmbraxError, match="fn=lambda"):
+        ex.predict(nn.Linear(5, 1).init(KEY), [{"x": LOGITS}])

@@ -115,6 +115,8 @@ def test_a_vmapped_ensemble_trains_and_is_saved_as_its_members(tmp_path):
     optimizer, keys, batches = optax.sgd(0.1, 0.9), jax.random.split(KEY, 2), [examples(8)] * 2
     step, states = ex.make_train_step(loss_fn), jax.vmap(member)(keys)
     together = jax.vmap(step, (0, None))
+    with pytest.raises(ex.ConfigError, match="leading axis of members"):
+        step(states, batches[0])
     ex.save_state(tmp_path / "run", together(states, batches[0])[0])
     resumed = ex.load_state(tmp_path / "run", states)
     result = ex.fit(resumed, loader=batches, train_step=together, steps=2, progress=False)
@@ -139,3 +141,12 @@ def test_an_ensemble_inside_a_model_has_statistics_and_masks_of_its_own():
     means = 0.1 * np.einsum("mij,j->mi", members[0].weight, batch["x"].mean(0))
     assert_close(state.model[1].running_mean, means)
     assert metrics["gap"] > 0.1  # The norm makes the members alike, but for their masks.
+
+
+def test_an_extra_may_be_closed_over_or_be_the_donated_model():
+    step = ex.make_train_step(distil, ex.Synchronous(), donate=True)
+    batch, settings = examples(8), {"scale": 1.0, "key": KEY}
+    state, first = jax.jit(lambda state: step(state, batch, TEACHER, settings))(new_state(STUDENT))
+    assert_close(step(new_state(STUDENT), batch, TEACHER, settings)[1], first)
+    state, metrics = step(state, batch, state.model, settings)
+    assert_close(metrics["loss"], (jax.random.normal(KEY, (4,)) ** 2).mean())

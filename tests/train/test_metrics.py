@@ -53,16 +53,18 @@ def test_areas_under_the_curve_are_scikit_learn_s(strategy):
     def metric_fn(logits, chances, labels):
         two = jnp.where(labels < 0, labels, labels % 2)
         return {
-            "binary": ex.metrics.auc(logits[..., 0], two),
+            "binary": ex.metrics.auc(logits[..., :1], two),
+            "columns": ex.metrics.auc(logits[:, 0, :2], labels % 2),
             "floats": ex.metrics.auc(logits[..., :1], two.astype(float)),
             "several": ex.metrics.auc(chances, labels),
-            "one class": ex.metrics.auc(logits[..., 0], 0 * labels),
+            "one class": ex.metrics.auc(logits[:, 0, 0], 0 * labels[:, 0]),
         }
 
     found = evaluated(metric_fn, (LOGITS, chances, LABELS), strategy)
     binary = reference.roc_auc_score(LABELS[COUNTED] % 2, LOGITS[COUNTED][:, 0])
     several = reference.roc_auc_score(LABELS[COUNTED], chances[COUNTED], multi_class="ovr")
     expected = {"binary": binary, "floats": binary, "several": several, "one class": np.nan}
+    expected["columns"] = reference.roc_auc_score(LABELS % 2, LOGITS[:, 0, :2])
     assert found == pytest.approx(expected, rel=1e-12, nan_ok=True)
 
 

@@ -22,7 +22,8 @@ def _binding(module: Node, need: str) -> Binding:
             ConfigError,
             f"{need}, which works only under ex.apply. For inference call model.eval() first. "
             "For training use output, model = ex.apply(model, x, rng=key), or ex.make_train_step, "
-            "and hold the layer in a field of the model.",
+            "and hold the layer in a field of the model. A model that a loss gets as an extra "
+            "argument needs .eval(), or an ex.apply of its own.",
         )
     return binding
 

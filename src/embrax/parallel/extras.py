@@ -12,7 +12,7 @@ from embrax.core.errors import ConfigError
 from embrax.core.node import Node
 from embrax.core.processes import checksum, exchange
 from embrax.core.query import require_initialized
-from embrax.core.tracing import is_traced
+from embrax.core.tracing import is_top_level, is_traced
 from embrax.parallel.devices import described, put, replicated
 
 _NUMERIC = np.ndarray, np.generic, bool, int, float, complex
@@ -62,7 +62,7 @@ class Extras:
 
     def place(self, extra: Any) -> Any:
         arrays, structure = _checked(extra)
-        if self._mesh is None:
+        if self._mesh is None or not is_top_level():
             return extra
         known, loose = self._moved, [x for x in arrays if not self._is_placed(x)]
         fresh = [x for x in loose if id(x) not in known]

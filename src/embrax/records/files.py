@@ -10,6 +10,7 @@ from embrax.core.paths import join
 from embrax.records.container import MODEL_PREFIX, RUN_KEY, TensorFile, open_tensors
 from embrax.records.foreign import open_torch, open_zip
 from embrax.records.header import unique_keys
+from embrax.records.orbax import OrbaxStep, is_orbax_step
 from embrax.records.sniff import sniff
 from embrax.records.source import HostArray, Source
 
@@ -47,7 +48,7 @@ class _Gathered(Source):
         return source.read(key)
 
 
-def _weights_of_run(file: TensorFile, prefix: str | None) -> Source:
+def _weights_of_run(file: TensorFile | OrbaxStep, prefix: str | None) -> Source:
     """A training run's model, or another set of weights that its header names, such as an average.
 
     A set is a list of the prefixes of tensors, in which a later one's replace an earlier one's.
@@ -72,6 +73,9 @@ def _weights_of_run(file: TensorFile, prefix: str | None) -> Source:
 @contextlib.contextmanager
 def open_weights(path: Path, prefix: str | None = None) -> Iterator[Source]:
     """Of a file's several sets of weights, the one that `prefix` chooses. `None` gives all."""
+    if is_orbax_step(path):
+        yield _weights_of_run(OrbaxStep(path), prefix)
+        return
     file = _find_in(path) if path.is_dir() else path
     with contextlib.ExitStack() as stack:
         is_index = sniff(file) == "json"

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import hashlib
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -232,6 +231,18 @@ def evaluate(
     return measure(model, program, batches, autocast, as_extra(extra))
 
 
+def _call(model: Any, batch: Any, *extra: Any) -> Any:
+    try:
+        return model(batch, *extra)
+    except Exception as error:
+        if not isinstance(batch, jax.Array):
+            error.add_note(
+                f"ex.predict gave the model the whole batch, a {type(batch).__name__}. To pick its "
+                "input, pass a function such as fn=lambda model, batch: model(batch['x'])."
+            )
+        raise
+
+
 def predict(
     model: Module,
     batches: Iterable[Any],
@@ -247,7 +258,12 @@ def predict(
     that have a row for each example. The other arguments are those of `evaluate`.
     """
     require_initialized("ex.predict", model)
-    fn = operator.call if fn is None else fn
+    if isinstance(batches, DataLoader) and (batches.shuffle or batches.drop_last):
+        raise ConfigError(
+            "ex.predict gives every sample in order, but this loader shuffles or drops some. "
+            "Make one without shuffle and drop_last."
+        )
+    fn = _call if fn is None else fn
     if not callable(fn):
         raise ConfigError(f"fn must be a function of (model, batch), but got {fn!r}.")
     program = Measurer(fn, strategy, lambda output: {_OUTPUT: PerExample(output)})

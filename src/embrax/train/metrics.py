@@ -186,37 +186,32 @@ def recall(
     return _by_class(logits, labels, 1, average, ignore_index)
 
 
-_IGNORED, _BAD = -1, -2
+_IGNORED, _BAD, _LOGIT = -1, -2, -3
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Ranking(PerExample):
-    """`values` has scores `(..., columns)`, and labels. A single column is class 1's."""
+    """`values` has scores `(..., columns)`, and for each a 1, a 0 or one of the codes above."""
 
     def _flattened(self) -> "_Ranking":
-        scores, labels = self.values
-        return _Ranking((scores.reshape(-1, scores.shape[-1]), labels.ravel()))
+        return _Ranking(tuple(x.reshape(-1, x.shape[-1]) for x in self.values))
 
     @property
     def value(self) -> Any:
-        scores, labels = self._flattened().values
-        xp, counted, areas = _namespace(scores), labels >= 0, []
-        for label, column in enumerate(scores.T, scores.shape[1] == 1):
-            is_own, is_other = labels == label, counted & (labels != label)
-            others = xp.sort(xp.where(is_other, column, np.nan))  # NaN sorts last.
+        scores, truths = self._flattened().values
+        xp, areas = _namespace(scores), []
+        for column, truth in zip(scores.T, truths.T, strict=True):
+            others = xp.sort(xp.where(truth == 0, column, np.nan))  # NaN sorts last.
             below = sum(xp.searchsorted(others, column, side) for side in ("left", "right")) / 2
-            areas.append(xp.where(is_own, below / is_other.sum(), 0).sum() / is_own.sum())
-        is_void = (counted & xp.isnan(scores).any(1)).any() | (labels == _BAD).any()
-        return xp.where(is_void | self._are_logits(), np.nan, sum(areas) / len(areas))
-
-    def _are_logits(self) -> Any:
-        scores, labels = self.values
-        return (scores.shape[-1] > 1) & ((labels >= 0) & (abs(scores.sum(-1) - 1) > 0.02)).any()
+            shares = xp.where(truth == 1, below / (truth == 0).sum(), 0)
+            areas.append(shares.sum() / (truth == 1).sum())
+        is_void = ((truths >= 0) & xp.isnan(scores) | (truths < _IGNORED)).any()
+        return xp.where(is_void, np.nan, sum(areas) / len(areas))
 
     def _check(self) -> None:
         _require_in_range((self.values[1] == _BAD).any())
-        if self._are_logits():
+        if (self.values[1] == _LOGIT).any():
             raise ShapeError(
                 "scores for several classes must be probabilities. Pass jax.nn.softmax(logits)."
             )
@@ -225,23 +220,30 @@ class _Ranking(PerExample):
 def auc(scores: Array, labels: Array, *, ignore_index: int = -100) -> PerExample:
     """The area under the ROC curve: how often a 1 scores above a 0, with a tie counting half.
 
-    `scores` has the labels' shape. Or it holds probabilities `(..., classes)`, and the areas of
-    each class against the rest are averaged. It is NaN if a class has no example.
+    Shapes: labels `(N,)` with scores `(N,)`, or labels `(...)` with scores `(..., 1)`. Two more
+    give the mean of each column's area: probabilities `(..., classes)` with labels `(...)`, and
+    scores and labels that are both `(..., columns)`. It is NaN if a column lacks a 0 or a 1.
 
     >>> float(auc(jnp.array([0.1, 0.4, 0.4, 0.8]), jnp.array([0, 0, 1, 1])))
     0.875
     """
     scores, labels = widen(as_array(scores, "scores")), as_array(labels, "labels")
-    columns = scores[..., None] if scores.shape == labels.shape else scores
-    if not labels.ndim or columns.shape[:-1] != labels.shape:
+    if not labels.ndim or labels.shape not in (scores.shape, scores.shape[:-1]):
         raise ShapeError(
             "auc takes labels (N, ...), and scores of that shape or (N, ..., classes), "
             f"but got scores {scores.shape} and labels {labels.shape}."
         )
+    scores = scores[:, None] if scores.ndim == 1 else scores
+    labels = labels if labels.shape == scores.shape else labels[..., None]
+    classes = scores.shape[-1] if labels.shape != scores.shape else 1
     if jnp.issubdtype(labels.dtype, jnp.floating):  # As a binary cross-entropy takes them.
         labels = jnp.where(labels == labels.round(), labels, _BAD).astype(int)
-    labels, counted, is_bad = _labels(labels, max(2, columns.shape[-1]), ignore_index)
-    ranking = _Ranking((columns, jnp.where(is_bad, _BAD, jnp.where(counted, labels, _IGNORED))))
+    truths, counted, is_bad = _labels(labels, max(2, classes), ignore_index)
+    if classes > 1:
+        are_logits = abs(scores.sum(-1, keepdims=True) - 1) > 0.02
+        truths = jnp.where(are_logits, _LOGIT, jax.nn.one_hot(truths[..., 0], classes, dtype=int))
+    truths = jnp.where(is_bad, _BAD, jnp.where(counted, truths, _IGNORED)).astype(jnp.int8)
+    ranking = _Ranking((scores, truths))
     if not any(map(is_traced, ranking.values)):
         ranking._check()
     return ranking

@@ -102,7 +102,14 @@ class Stepper:
 
     def prepare(self, state: Packed) -> Packed:
         state = self._with_scaling(state, jax.device_put)
-        return state if state.placed_for is self else place_state(state, self.strategy)
+        if state.placed_for is self:
+            return state
+        if state.stack_axis:
+            raise ConfigError(
+                "This state has a leading axis of members or devices. Map the step over that, as "
+                "in jax.vmap(step, (0, None)), and give fit the result as train_step=."
+            )
+        return place_state(state, self.strategy)
 
     def run(
         self, given: Packed, batch: Any, extra: Any = (), shares: tuple[int, ...] | None = None
@@ -111,6 +118,9 @@ class Stepper:
         model, step = given.structure.description, self._settings
         batch, rows = place_batch(batch, self.mesh, "taking a step", shares, model=model, step=step)
         state = self.prepare(given)
+        if extra and self._donate:  # As in step(state, batch, state.model).
+            donated = set(map(id, jax.tree.leaves(state.changing)))
+            extra = jax.tree.map(lambda x: jnp.copy(x) if id(x) in donated else x, extra)
         program, arguments = self._program(state, rows, batch, extra and self._extras.place(extra))
         changing, metrics = program(*arguments)
         traced = is_traced(changing[1])

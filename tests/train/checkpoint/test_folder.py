@@ -15,7 +15,8 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.train.checkpoint import files, orbax
+from embrax.records import orbax
+from embrax.train.checkpoint import files
 from tests.support import KEY, assert_close, batchnorm_net, classify, examples, new_state
 from tests.train.checkpoint import gan
 
@@ -67,9 +68,10 @@ def test_several_states_resume_under_every_strategy(tmp_path, strategy, checkpoi
     )
 
 
-def test_each_model_of_a_joint_checkpoint_loads_by_its_name(tmp_path):
-    result, average = gan.train(tmp_path, 3)
-    file, fresh = next(tmp_path.glob("step-*")), gan.new_states()
+@every_format
+def test_each_model_of_a_joint_checkpoint_loads_by_its_name(tmp_path, checkpoint_format):
+    result, average = gan.train(tmp_path, 3, checkpoint_format=checkpoint_format)
+    file, fresh = next(tmp_path.iterdir()), gan.new_states()
     assert_close(ex.load(fresh["d"].model, file, prefix="d"), result.state["d"].model, 0)
     assert_close(ex.load(fresh["g"].model, file, prefix="average"), average, 0)
     with pytest.raises(ex.RecordError, match="several models: average, d, g"):
@@ -170,7 +172,7 @@ def test_orbax_resumes_on_another_mesh_and_keeps_the_best_and_the_last(tmp_path)
     fit(tmp_path, 3, state(first), strategy=first, **options)
     result = fit(tmp_path, 5, state(second), strategy=second, **options)
     assert_close(result.state.model, fit(None, 5, state(first), strategy=first).state.model, 1e-4)
-    assert sorted(x.name for x in tmp_path.iterdir()) == ["step_2", "step_5"]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["orbax_2", "orbax_5"]
     best = ex.load_state(result.best_checkpoint, state(second))
     assert best.step == 2
     assert best.model[0].weight.sharding == state(second).model[0].weight.sharding
@@ -191,7 +193,7 @@ def test_a_url_reaches_orbax_as_it_is(tmp_path, monkeypatch):
     fit("gs://bucket/run", 1, checkpoint_format="orbax")
     result = fit("gs://bucket/run", 2, checkpoint_format="orbax")
     assert [x.name for x in tmp_path.iterdir()] == ["run"]
-    assert_close(ex.load_state("gs://bucket/run/step_2", result.state), fit(None, 2).state, 0)
+    assert_close(ex.load_state("gs://bucket/run/orbax_2", result.state), fit(None, 2).state, 0)
     with pytest.raises(ex.ConfigError, match="is a URL"):
         ex.load_state("gs://bucket/state.safetensors", result.state)
 
@@ -204,4 +206,42 @@ def test_a_state_that_is_not_finite_is_not_saved(tmp_path):
     assert_close(state.apply_gradients(ex.trainable(state.model)).model, state.model, 0)
     with pytest.raises(ex.NonFiniteError, match=r"0\.weight is not finite"):
         ex.save_state(tmp_path / "run", new_state(ex.map_params(state.model, lambda _, x: x / 0)))
+    with pytest.raises(ex.NonFiniteError, match=r"1\.0\.weight is not finite"):
+        ex.save_state(tmp_path / "run", (state, ex.map_params(state.model, lambda _, x: x / 0)))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [False, True], ids=["flipped", "cut"])
+def test_a_damaged_orbax_step_is_passed_over_and_kept(tmp_path, cut):
+    expected = fit(tmp_path, 2, adapted(), checkpoint_format="orbax").state
+    file = max((tmp_path / "orbax_2").rglob("*/d/*"), key=lambda x: x.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data[: len(data) // 2] if cut else data)
+    with pytest.raises(ex.RecordError, match="orbax_2 is damaged"):
+        ex.load_state(tmp_path / "orbax_2", expected)
+    with pytest.warns(ex.EmbraxWarning, match="Passing over"):
+        fit(tmp_path, 2, adapted(), checkpoint_format="orbax")
+    assert_close(ex.load_state(tmp_path / "orbax_2", expected).model, expected.model, 0)
+    assert len(list(tmp_path.glob("damaged-2-*"))) == 1
+
+
+@every_format
+def test_a_checkpoint_at_an_epoch_s_end_has_what_the_callbacks_did(tmp_path, checkpoint_format):
+    class Reset(ex.callbacks.Callback):
+        def on_epoch_end(self, run, metrics):
+            run.state = run.state.replace(model=state.model)
+
+    state = new_state(nn.Linear(3, 3).init(KEY))
+    options = {"checkpoint_every": 2, "checkpoint_format": checkpoint_format, "progress": False}
+    ex.fit(
+        state,
+        classify,
+        [examples(4)] * 2,
+        steps=4,
+        checkpoint_dir=tmp_path,
+        callbacks=[Reset()],
+        **options,
+    )
+    assert_close([ex.load(state.model, x) for x in tmp_path.iterdir()], [state.model] * 2, 0)

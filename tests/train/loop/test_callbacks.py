@@ -124,6 +124,10 @@ def test_several_states_are_trained_and_validated_together():
         ({"train_step": lambda states, _: states}, r"must return \(states, metrics\)"),
         ({"train_step": lambda states, _: (states[:1], {})}, "same structure"),
         ({"train_step": lambda states, _: (states, {"d_loss": np.nan})}, "reported d_loss=nan"),
+        (
+            {"train_step": lambda s, _: (s, {"d_loss": 1}), "monitor": "loss"},
+            "not among the metrics",
+        ),
         ({"accumulate": 2}, "give accumulate to the ex.make_train_step"),
         ({"validation": ONES}, "metric_fn must be"),
         ({"validate_every": 2}, "needs validation"),
@@ -135,3 +139,15 @@ def test_mistakes_with_several_states_are_refused(options, message):
     states, options = [new_state(Weight(jnp.zeros(())))] * 2, {"train_step": pair_step, **options}
     with pytest.raises(ex.EmbraxError, match=message):
         ex.fit(states, loader=ONES, steps=10, progress=False, **options)
+
+
+def test_a_run_may_end_before_the_epoch_at_which_its_metric_is_added():
+    class Score(ex.callbacks.Callback):
+        def on_metrics(self, run, step, metrics):
+            assert "val_score" not in metrics
+
+        def on_epoch_end(self, run, metrics):
+            metrics["val_score"] = run.step
+
+    result = fit(steps=6, validation=ONES, monitor="val_score", callbacks=[Score()])
+    assert (result.steps, result.history["val_score"]) == (6, [4])

@@ -16,9 +16,9 @@ from embrax.core.processes import to_host
 from embrax.core.query import require_initialized
 from embrax.core.static import entries
 from embrax.records.container import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
+from embrax.records.fingerprint import fingerprints
 from embrax.records.record import class_names, saved_leaves
 from embrax.train.checkpoint.about import about
-from embrax.train.checkpoint.frozen import fingerprints
 from embrax.train.checkpoint.own import named_own
 from embrax.train.state.packed import Packed, local
 from embrax.train.state.packing import Packing

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import jax
-
 from embrax.core.errors import NonFiniteError
 from embrax.parallel.devices import put
 from embrax.records.atomic import PathLike
 from embrax.records.container import open_tensors, write_together
+from embrax.records.orbax import is_orbax_step
 from embrax.train.checkpoint.contents import Extras, contents_of
-from embrax.train.checkpoint.orbax import is_orbax_step, open_step
+from embrax.train.checkpoint.orbax import open_step
 from embrax.train.checkpoint.restore import Read, Stored, restore
 from embrax.train.state.trees import first_spoiled, states_of
 
@@ -29,10 +28,7 @@ def open_file(path: PathLike) -> Iterator[Stored]:
 
             return read
 
-        shapes = {
-            name: jax.ShapeDtypeStruct(x, file.dtypes[name]) for name, x in file.shapes.items()
-        }
-        yield Stored(file.label, shapes, file.metadata, reader)
+        yield Stored.of(file, file.metadata, reader)
 
 
 def save_state(path: PathLike, state: Any, loader: Any = None, *, save_frozen: bool = True) -> None:

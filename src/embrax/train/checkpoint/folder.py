@@ -12,10 +12,11 @@ from typing import Any
 from embrax.core.errors import ConfigError
 from embrax.core.processes import on_first_process
 from embrax.records.atomic import as_path, owning, replacing
+from embrax.records.orbax import STEP_NAME
 from embrax.train.checkpoint.contents import Contents, Extras
 
 _STARTED = ".started.json"
-NAMES = {"safetensors": re.compile(r"step-(\d+)\.safetensors"), "orbax": re.compile(r"step_(\d+)")}
+NAMES = {"safetensors": re.compile(r"step-(\d+)\.safetensors"), "orbax": STEP_NAME}
 
 
 class UnwritableError(ConfigError, OSError):

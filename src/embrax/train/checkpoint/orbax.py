@@ -2,80 +2,46 @@
 
 import contextlib
 import dataclasses
-import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.checks import import_extra
-from embrax.core.errors import RecordError
-from embrax.core.processes import exchange
-from embrax.records.atomic import PathLike, as_path, is_url
+from embrax.core.errors import warn
+from embrax.core.processes import exchange, on_first_process
+from embrax.records.atomic import PathLike
+from embrax.records.orbax import (
+    STEP_PREFIX,
+    DamagedStepError,
+    OrbaxStep,
+    located,
+    orbax,
+    save_arguments,
+)
 from embrax.train.checkpoint.contents import Contents, Extras, Tensor
-from embrax.train.checkpoint.folder import NAMES, CheckpointFolder
+from embrax.train.checkpoint.folder import CheckpointFolder
 from embrax.train.checkpoint.restore import Read, Stored, restore
-
-_ARRAYS, _HEADER = "arrays", "run"
-
-
-def _orbax() -> Any:
-    return import_extra("orbax.checkpoint", "orbax")
-
-
-def _located(path: PathLike) -> Any:
-    if isinstance(path, str | os.PathLike) and "://" in str(path):
-        return import_extra("etils.epath", "orbax").Path(str(path))
-    return as_path(path).resolve()
-
-
-def is_orbax_step(path: PathLike) -> bool:
-    if is_url(path):
-        return bool(NAMES["orbax"].fullmatch(str(path).rstrip("/").rpartition("/")[2]))
-    return (as_path(path) / _HEADER).is_dir()
 
 
 def _for_orbax(tensor: Tensor) -> Any:
     """Orbax takes an array that spans the processes, or else one that they all have."""
     array = tensor.taken()
     is_local = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
-    if is_local or not isinstance(array, jax.Array) or array.dtype != tensor.dtype == np.int64:
+    if is_local or not isinstance(array, jax.Array) or tensor.dtype == np.int64:
         return np.array(tensor)
     return array if array.dtype == tensor.dtype else array.astype(tensor.dtype)
 
 
 @contextlib.contextmanager
 def open_step(path: PathLike) -> Iterator[Stored]:
-    ocp, folder = _orbax(), _located(path)
-    with contextlib.closing(ocp.Checkpointer(ocp.CompositeCheckpointHandler())) as checkpointer:
+    step = OrbaxStep(path)
 
-        def item(name: str, arguments: Any) -> Any:
-            return checkpointer.restore(folder, ocp.args.Composite(**{name: arguments}))[name]
+    def reader(places: Mapping[str, Any]) -> Read:
+        return step.fetch({name: places.get(name) for name in step.shapes}).__getitem__
 
-        try:
-            header = item(_HEADER, ocp.args.JsonRestore())
-        except (OSError, ValueError, KeyError) as error:
-            raise RecordError(
-                f"{folder} is damaged, or is no checkpoint of ex.fit: {error}. Move it away to "
-                "resume from an earlier one."
-            ) from error
-        kinds = header["tensors"].items()
-        tensors = {k: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for k, (shape, dtype) in kinds}
-
-        def reader(places: Mapping[str, Any]) -> Read:
-            def wish(name: str) -> Any:
-                if places.get(name) is None or tensors[name].dtype == np.int64:
-                    return ocp.RestoreArgs(restore_type=np.ndarray)
-                return ocp.ArrayRestoreArgs(sharding=places[name])
-
-            wishes = {name: wish(name) for name, x in tensors.items() if x.size}
-            found = item(_ARRAYS, ocp.args.PyTreeRestore(restore_args=wishes))
-            empty = {k: np.zeros(x.shape, x.dtype) for k, x in tensors.items() if not x.size}
-            return (empty | found).__getitem__  # type: ignore[no-any-return]
-
-        yield Stored(str(folder), tensors, header["metadata"], reader)
+    yield Stored.of(step, step.metadata, reader)
 
 
 @dataclasses.dataclass
@@ -92,48 +58,62 @@ class OrbaxFolder(CheckpointFolder):
     format = "orbax"
 
     def __init__(self, path: PathLike, keep_last: int) -> None:
-        self._ocp, self._keep_last, self._best = _orbax(), keep_last, _Best()
-        self.path = _located(path)
+        self._ocp, self._keep_last, self._best = orbax(), keep_last, _Best()
+        self.path = located(path)
         self._manager: Any = None
-        self._last: int | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         policies = self._ocp.checkpoint_managers
         kept = policies.AnyPreservationPolicy([policies.LatestN(self._keep_last), self._best])
         options = self._ocp.CheckpointManagerOptions(
-            step_prefix="step", preservation_policy=kept, cleanup_tmp_directories=True
+            step_prefix=STEP_PREFIX, preservation_policy=kept, cleanup_tmp_directories=True
         )
         self._manager = self._ocp.CheckpointManager(self.path, options=options)
         with contextlib.closing(self._manager):
             yield
 
     def file(self, step: int) -> Any:
-        return self.path / f"step_{step}"
+        return self.path / f"{STEP_PREFIX}_{step}"
 
     def steps(self) -> list[int]:
-        return sorted(self._ocp.utils.checkpoint_steps(self.path), reverse=True)
+        return sorted((x for x in self._manager.all_steps() if self.file(x).exists()), reverse=True)
 
     def newest(self, states: Any, loader: Any) -> tuple[Any, Extras] | None:
-        self._last = self._manager.latest_step()
-        exchange("resuming", step_in_checkpoint_dir_which_must_be_shared=self._last)
-        if self._last is None:
-            return None
-        self.forget_start()
-        with open_step(self.file(self._last)) as stored:
-            return restore(stored, states, loader)
+        steps = self.steps()
+        exchange("resuming", steps_in_checkpoint_dir_which_must_be_shared=steps)
+        for index, step in enumerate(steps):
+            try:
+                with open_step(self.file(step)) as stored:
+                    found = restore(stored, states, loader)
+            except DamagedStepError as error:
+                if step == steps[-1]:
+                    raise
+                warn(f"Passing over a damaged checkpoint. {error}")
+            else:
+                self.forget_start()
+                self._set_aside(steps[:index])
+                return found
+        return None
+
+    def _set_aside(self, steps: list[int]) -> None:
+        """Frees the names of damaged steps, since Orbax replaces none."""
+
+        def rename() -> None:
+            for step in steps:
+                self.file(step).rename(self.path / f"damaged-{step}-{time.time_ns()}")
+
+        if steps:
+            on_first_process("checkpoint_dir", rename)
+            self._manager.reload()
 
     def save(self, step: int, contents: Contents, best: int | None) -> None:
-        if step == self._last:  # Orbax replaces no step. A resume validates that one again.
-            return
         self.wait()
-        self._last, self._best.step, arguments = step, best, self._ocp.args
-        kinds = {name: [x.shape, x.dtype.name] for name, x in contents.tensors.items()}
-        # Orbax holds no empty array.
-        arrays = {name: _for_orbax(x) for name, x in contents.tensors.items() if all(x.shape)}
-        header = arguments.JsonSave({"tensors": kinds, "metadata": contents.metadata})
-        items = arguments.Composite(**{_ARRAYS: arguments.PyTreeSave(arrays), _HEADER: header})
-        self._manager.save(step, args=items, force=True)
+        if step in self._manager.all_steps():  # A resume from there validates the step again.
+            return
+        self._best.step = best
+        arrays = {name: _for_orbax(x) for name, x in contents.tensors.items()}
+        self._manager.save(step, args=save_arguments(arrays, contents.metadata), force=True)
 
     def check(self) -> None:
         self._manager.check_for_errors()

@@ -10,8 +10,10 @@ import numpy as np
 from embrax.core.errors import NewerFormatError, RecordError
 from embrax.core.node import Node, leaves, set_leaves
 from embrax.records.container import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
+from embrax.records.fingerprint import fingerprints
 from embrax.records.plan import class_faults
 from embrax.records.record import class_names
+from embrax.records.source import Source
 from embrax.train.checkpoint.about import warn_of_differences
 from embrax.train.checkpoint.contents import (
     EXTRA,
@@ -32,7 +34,6 @@ from embrax.train.checkpoint.contents import (
     prefix_of,
     require_loader,
 )
-from embrax.train.checkpoint.frozen import fingerprints
 from embrax.train.checkpoint.own import from_version_1, read_own
 from embrax.train.state.masters import widens
 from embrax.train.state.packed import Owner, Packed, Variables
@@ -51,6 +52,11 @@ class Stored(NamedTuple):
     tensors: Mapping[str, jax.ShapeDtypeStruct]
     metadata: Mapping[str, str]
     reader: Callable[[Mapping[str, Any]], Read]
+
+    @classmethod
+    def of(cls, source: Source, metadata: Mapping[str, str], reader: Any) -> "Stored":
+        shapes = {k: jax.ShapeDtypeStruct(x, source.dtypes[k]) for k, x in source.shapes.items()}
+        return cls(source.label, shapes, metadata, reader)
 
     def under(self, prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): x for k, x in self.tensors.items() if k.startswith(prefix)}

@@ -113,7 +113,7 @@ class Journal:
             (self.settings.monitor, self.settings.mode),
         )
         metrics = {name: total / memory.summed_rows for name, total in memory.sums.items()}
-        metrics = {"loss": math.nan} | metrics
+        metrics = {"loss": math.nan} | metrics if "loss" in run.history else metrics
         is_judged = not (ends_epoch and self.settings.validate_every)
         if self.validate and is_judged:
             results = {f"val_{k}": x for k, x in self.validate(peek(run), run.step).items()}
@@ -129,7 +129,8 @@ class Journal:
             self._tell("on_epoch_end", metrics, True)
         # A callback may add the metric at an epoch's end only, and a run may end before that.
         is_partial = not has_trained or not (ends_epoch or self.settings.validate_every)
-        may_lack = monitor == "val_loss" or (is_partial and not monitor.startswith("val_"))
+        is_known = monitor in run.history or not monitor.startswith("val_")
+        may_lack = monitor == "val_loss" or (is_partial and is_known)
         if not is_judged or (may_lack and monitor not in metrics):
             return False
         score = monitored(metrics, monitor, mode)
@@ -145,4 +146,6 @@ class Journal:
         ):
             getattr(callback, hook)(self.run, metrics)
         if (added := _additions(metrics, known)) and is_new:
-            self._publish(self.run.step, added)
+            extend(self.run.history, self.run.step, added)
+            for log in self._logs:
+                log.on_metrics(self.run, self.run.step, added)

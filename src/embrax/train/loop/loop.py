@@ -61,7 +61,9 @@ class Loop:
             if batch is END or feed.is_at_end:
                 feed.next_epoch()
                 is_due |= self._review(ends_epoch=True) or settings.checkpoint_every is None
-            if is_due:
+            if is_due and self._will_review_again(batch):
+                self._owes_checkpoint = True
+            elif is_due:
                 self._save()
             if self._is_multiple(settings.log_every) or run.step == first + 1:
                 self._report()
@@ -82,6 +84,11 @@ class Loop:
         if self._is_done():
             return "finished"
         return "interrupted" if self._is_interrupted else "stopped"
+
+    def _will_review_again(self, batch: Any) -> bool:
+        """Whether the run, or a foreign loader's epoch, is about to end without another step."""
+        is_last = batch is not END and self.feed.batch == self.feed.length
+        return is_last or self._is_done() or self.run.should_stop
 
     def _is_multiple(self, every: int | None) -> bool:
         return every is not None and self.run.step % every == 0

@@ -83,7 +83,8 @@ def monitored(metrics: Mapping[str, float], name: str, mode: str) -> float:
     if name not in metrics:
         raise ConfigError(
             f"monitor={name!r} is not among the metrics {list(metrics)}. Name one of those, or "
-            "pass validation= to get the val_ ones."
+            "pass validation= to get the val_ ones. With validate_every, a callback must add its "
+            "metric in on_validation."
         )
     score = metrics[name] if mode == "min" else -metrics[name]
     return math.inf if math.isnan(score) else score

@@ -1,15 +1,15 @@
 """A run's states: one `TrainState`, or any pytree of them, which may hold models and arrays too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.arrays import is_floating, widen
+from embrax.core.arrays import is_array, is_floating, widen
 from embrax.core.errors import ConfigError
-from embrax.core.node import Node
+from embrax.core.node import Node, leaves
 from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.train.state.guard import all_finite
@@ -80,15 +80,23 @@ def _finite_sums(arrays: Any) -> Any:
     return jnp.array([jnp.isfinite(widen(x).sum()) for x in arrays], bool)
 
 
-def first_spoiled(tree: Any) -> str | None:
-    """The first weight that is not finite, or whose arrays in the optimiser are not."""
-    for name, state in states_of(tree, "fit").items():
+def _trained_arrays(name: str, item: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(item, Node):
+        yield from ((join(name, x.path), x.value) for x in leaves(item) if x.trainable)
+    elif isinstance(item, TrainState):
+        state = packed_of(item, "fit")
         structure, (weights, moments, _, _) = state.structure, state.variables
-        paths = [structure.weights[group[0]].path for group in structure.weight_packing.groups]
-        arrays = [(join(name, path), x) for path, x in zip(paths, weights, strict=True)]
+        for group, x in zip(structure.weight_packing.groups, weights, strict=True):
+            yield join(name, structure.weights[group[0]].path), x
         for group, x in zip(structure.moment_packing.groups, moments, strict=True):
             if (path := structure.moment_paths[group[0]]) and is_floating(x):
-                arrays.append((f"the optimiser's state for {join(name, path)}", x))
+                yield f"the optimiser's state for {join(name, path)}", x
+
+
+def first_spoiled(tree: Any) -> str | None:
+    """The first weight that is not finite, or whose arrays in the optimiser are not."""
+    for name, item in items_of(tree).items():
+        arrays = [pair for pair in _trained_arrays(name, item) if is_array(pair[1])]
         for index in np.flatnonzero(~to_host(_finite_sums([x for _, x in arrays]))):
             if not to_host(all_finite(arrays[index][1])):
                 return arrays[index][0]
