@@ -48,6 +48,7 @@ def test_synced_gradient_is_the_reduction_of_each_devices_own(graph, reduce, run
         assert_close(list(np.asarray(synced(model, inputs)["w"])), [expected] * len(inputs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("runner", ["pmap", "checked", "unchecked", "vmap"])
 def test_the_replica_axis_gives_a_users_pmap_the_one_device_answer(runner):
     def loss(model, batch):

@@ -104,6 +104,7 @@ def test_blockwise_form_follows_the_definition(name):
     assert_follows_the_definition(attention, *problem(name, 600, 4), 1e-5)
 
 
+@pytest.mark.slow
 def test_unseen_keys_are_found_among_many_queries():
     assert_follows_the_definition(attention, *problem("causal keys window", 2200, 2, batch=2), 1e-5)
 
@@ -131,6 +132,7 @@ CUDNN = ["none", "causal", "window", "lengths", "causal lengths grouped", "keys"
 CUDNN += ["causal mask keys"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CUDNN)
 def test_cudnn_is_asked_for_what_the_definition_says(use, stand_in, name):
     ran = use(cudnn)
@@ -202,6 +204,7 @@ def test_a_bias_gets_its_gradient(use):
     assert np.abs(actual).max() > 0.01
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("batch", "is_split"), [(4, True), (2, True), (3, False)])
 def test_on_a_mesh_a_kernel_gets_each_device_s_examples_and_heads(use, batch, is_split):
     ran = use(flash, interpret=True)
@@ -242,6 +245,7 @@ def test_a_faulty_kernel_is_passed_over_with_a_warning(monkeypatch, fault, cause
     assert [x.filename.endswith("attention_cases.py") for x in caught] == [True]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["causal segments window lengths grouped dropout", "mask", "bias"])
 def test_a_sound_kernel_passes_its_check(monkeypatch, name):
     class Sound:

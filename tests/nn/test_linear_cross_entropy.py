@@ -121,6 +121,7 @@ def test_half_precision_gradients_add_up_in_float32():
     assert slopes.tolist() == [[-0.5], [0.5]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_replicas_give_the_whole_batch(check_vma, reduction):

@@ -90,6 +90,7 @@ def test_a_forward_pass_that_branches_on_values_works_eagerly():
         assert ex.DataParallel(Branchy())(-np.ones(rows)).tolist() == [1] * rows
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("rows", "wrap"), [(8, jax.jit), (7, jax.jit), (4, None), (2, None)])
 def test_training_gives_the_one_device_answer(noisy, rows, wrap):
     def loss(model, x):

@@ -27,6 +27,7 @@ def distil(model, batch, teacher, settings):
     return settings["scale"] * (error**2).mean()
 
 
+@pytest.mark.sampled
 @every_strategy
 def test_extras_are_whole_on_every_device_and_the_norms_are_the_whole_batch_s(strategy):
     batch, extra = examples(8), (TEACHER, {"scale": 0.5, "key": KEY})

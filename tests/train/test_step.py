@@ -194,6 +194,7 @@ def test_a_frozen_batchnorm_normalises_with_its_statistics_and_keeps_them():
     assert_close(metrics["loss"], -8.0)
 
 
+@pytest.mark.sampled
 @EVERY_STRATEGY
 def test_a_non_finite_step_changes_nothing_but_the_count(strategy):
     step, bad = ex.make_train_step(classify, strategy), examples(8)
@@ -264,6 +265,7 @@ def test_donation_gives_the_same_result_spares_the_model_and_refuses_reuse(strat
             use()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["none", "pmap", "jit"])
 def test_a_step_runs_under_the_users_own_scan(name):
     step, state = ex.make_train_step(classify, STRATEGIES[name]), new_state(batchnorm_net())

@@ -38,8 +38,8 @@ def takes_any_keyword(thing):
 
 
 def help_text(thing):
-    """Without white space, since newer Pythons break long signatures."""
-    return re.sub(r"\s", "", pydoc.render_doc(thing, renderer=pydoc.plaintext))
+    """Without white space and margins, since newer Pythons break long signatures."""
+    return re.sub(r"(?m)^[ |]+|\s", "", pydoc.render_doc(thing, renderer=pydoc.plaintext))
 
 
 def shows(text, name, arguments):

@@ -41,6 +41,7 @@ def derivatives(form, args, direction):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reverse", [False, True])
 def test_tuned_loop_equals_the_plain_one_in_values_and_derivatives(x64, reverse):
     valid = np.arange(STEPS)[:, None] < np.array([5, 2, 0]) if reverse else None

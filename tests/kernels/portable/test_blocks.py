@@ -37,6 +37,7 @@ def test_inference_copies_under_a_tenth_of_the_weights(depth):
     assert share(jax.jit(lambda m: m(X)).lower(model).compile(), model) < 0.1
 
 
+@pytest.mark.sampled
 @DEPTHS
 @pytest.mark.parametrize("remat", [False, True])
 def test_training_adapters_copies_under_a_tenth_of_the_weights(depth, remat):
@@ -55,6 +56,7 @@ def test_a_train_step_needs_little_beside_the_gradients():
     assert share(ex.estimate(model, optax.adam(1), loss, X).compiled, model) < 1.2
 
 
+@pytest.mark.sampled
 @DEPTHS
 @pytest.mark.parametrize("remat", [False, True])
 def test_frozen_and_trained_arrays_side_by_side_train_as_in_a_list(depth, remat):

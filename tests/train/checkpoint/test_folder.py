@@ -68,6 +68,7 @@ def test_several_states_resume_under_every_strategy(tmp_path, strategy, checkpoi
     )
 
 
+@pytest.mark.sampled
 @every_format
 def test_each_model_of_a_joint_checkpoint_loads_by_its_name(tmp_path, checkpoint_format):
     result, average = gan.train(tmp_path, 3, checkpoint_format=checkpoint_format)
@@ -142,6 +143,7 @@ def adapted(shift=0.0):
     return new_state(nn.add_lora(model, "1").init(KEY), optax.adam(0.01))
 
 
+@pytest.mark.sampled
 @every_format
 def test_an_adapter_run_saves_its_adapters_alone(tmp_path, checkpoint_format):
     options = {"save_frozen": False, "checkpoint_format": checkpoint_format, "keep_last": 1}
@@ -156,6 +158,7 @@ def test_an_adapter_run_saves_its_adapters_alone(tmp_path, checkpoint_format):
         fit(tmp_path, 3, adapted(1e-6), **options)
 
 
+@pytest.mark.slow
 def test_orbax_resumes_on_another_mesh_and_keeps_the_best_and_the_last(tmp_path):
     def state(strategy):
         blocks = nn.Stack(nn.Linear(4, 4) for _ in range(2))

@@ -159,6 +159,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_a_foreign_one_is_not(tmp_path):
         fit(batches(1, 10), steps=5, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(number, tmp_path):
     script = f"""

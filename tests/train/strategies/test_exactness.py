@@ -165,6 +165,7 @@ def test_the_pmap_engine_shows_the_loss_one_shard_where_that_is_exact(name):
     assert step(new_state(model.init(KEY)), rows(16))[1]["rows"] == 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["ignored", "norm", "sum"])
 @pytest.mark.parametrize("transform", ["pmap", "shard_map"])
 def test_a_step_under_the_user_s_own_pmap_reduces_its_gradients(name, transform):
