@@ -1,0 +1,1 @@
+"""Turning PyTorch modules into embrax ones."""
