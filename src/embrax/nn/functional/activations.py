@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -16,13 +17,21 @@ from embrax.core.arrays import available_dtype, widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.precision import for_products, for_sums, stretched
-from embrax.nn.functional.operands import as_floating, as_real, require_dim, require_number
+from embrax.core.tracing import is_traced
+from embrax.nn.functional.operands import (
+    as_floating,
+    as_real,
+    require_dim,
+    require_key,
+    require_number,
+)
 
 __all__ = [
     "celu",
     "elu",
     "gelu",
     "glu",
+    "gumbel_softmax",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -34,6 +43,7 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rrelu",
     "selu",
     "sigmoid",
     "silu",
@@ -92,6 +102,36 @@ def relu6(input: Array, inplace: bool = False) -> Array:
 def leaky_relu(input: Array, negative_slope: float = 0.01, inplace: bool = False) -> Array:
     """`x` where it is positive, and else `negative_slope * x`."""
     return _widely(lambda x: jnp.where(x > 0, x, x * negative_slope), input)
+
+
+def require_slopes(lower: float, upper: float) -> tuple[float, float]:
+    if not -math.inf < require_number("lower", lower) <= require_number("upper", upper) < math.inf:
+        raise ConfigError(
+            f"lower and upper must be finite, and in that order, but got {lower} and {upper}."
+        )
+    return float(lower), float(upper)
+
+
+def rrelu(
+    input: Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    rng: Array | None = None,
+) -> Array:
+    """`leaky_relu` whose slopes are uniform in `[lower, upper]` in training, and else the mean."""
+    lower, upper = require_slopes(lower, upper)
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2)
+    key = require_key(rng, "rrelu in training")
+
+    def leak(x: Array) -> Array:
+        shares = jax.random.uniform(key, x.shape, jnp.float32).astype(x.dtype)
+        return jnp.where(x > 0, x, x * (lower + (upper - lower) * shares))
+
+    return _widely(leak, input)
 
 
 def prelu(input: Array, weight: Array, *, channels_last: bool = False) -> Array:
@@ -253,3 +293,30 @@ def log_softmax(
 ) -> Array:
     """`log(softmax(x))`, without its underflow."""
     return _along(jax.nn.log_softmax, input, dim, dtype)
+
+
+def gumbel_softmax(
+    logits: Array,
+    tau: float | Array = 1,
+    hard: bool = False,
+    eps: float = 1e-10,
+    dim: int = -1,
+    *,
+    rng: Array | None = None,
+) -> Array:
+    """`softmax((logits + g) / tau)` for Gumbel noise `g`: a sample that has a gradient.
+
+    With `hard` it is one-hot, and keeps the soft sample's gradient. `tau` may be an array, so that
+    it can be annealed under `jit`. `eps` changes nothing, as in PyTorch.
+    """
+    logits = for_sums(as_floating(logits, "logits"))
+    key, axis = require_key(rng, "gumbel_softmax"), require_dim(dim, logits.shape)
+    if not is_traced(tau) and not np.all(np.asarray(tau) > 0):
+        raise ConfigError(f"tau must be above 0, but got {tau}. For one-hot pass hard=True.")
+    x = widen(jnp.atleast_1d(logits))
+    noisy = x + jax.random.gumbel(key, x.shape, jnp.float32)
+    sample = jax.nn.softmax(noisy / jnp.where(tau > 0, tau, jnp.nan), axis)
+    if hard:
+        chosen = jax.nn.one_hot(noisy.argmax(axis), x.shape[axis], dtype=x.dtype, axis=axis)
+        sample = chosen + (sample - jax.lax.stop_gradient(sample))
+    return sample.astype(logits.dtype).reshape(logits.shape)

@@ -25,16 +25,13 @@ from embrax.nn.functional.moments import (
     standardize,
 )
 from embrax.nn.functional.operands import as_floating, require_number
-from embrax.nn.functional.vectors import cosine_similarity, normalize
 
 __all__ = [
     "batch_norm",
-    "cosine_similarity",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "local_response_norm",
-    "normalize",
     "rms_norm",
 ]
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.random import as_key
 
 
 def as_real(value: Any, name: str = "input") -> Array:
@@ -47,3 +48,12 @@ def require_dim(dim: Any, shape: tuple[int, ...]) -> int:
             f"dim must be from {-rank} to {rank - 1} for shape {shape}, but got {dim}."
         )
     return int(dim) % rank
+
+
+def require_key(rng: Array | None, user: str) -> Array:
+    if rng is None:
+        raise ConfigError(
+            f"{user} draws random numbers, so it needs a key. Pass rng=jax.random.key(...), or "
+            "rng=ex.next_key(self) from a forward pass."
+        )
+    return as_key(rng)
