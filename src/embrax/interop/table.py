@@ -1,6 +1,6 @@
 """The table of what each PyTorch operator does in JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from embrax.core.errors import ConfigError
@@ -15,6 +15,13 @@ class Unsupported(ConfigError):
 class Rule(NamedTuple):
     function: Callable[..., Any]
     is_random: bool
+
+
+class Mutated(NamedTuple):
+    """A rule's result, and the new values of the positional arguments that the operator writes."""
+
+    result: Any
+    changes: Mapping[int, Any]
 
 
 RULES: dict[str, Rule] = {}
@@ -39,8 +46,18 @@ def torch_rule(*operators: str, random: bool = False) -> Callable[[Function], Fu
     return register
 
 
+def aten_rules(
+    functions: Mapping[str, Callable[..., Any]],
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
+    random: bool = False,
+) -> None:
+    """Registers `wrap` of each function, under the ATen names in its key: `"abs absolute"`."""
+    for names, function in functions.items():
+        torch_rule(*(f"aten.{name}" for name in names.split()), random=random)(wrap(function))
+
+
 def find_rule(operator: str) -> Rule | None:
-    """The rule for a full name such as `"aten.add_.Tensor"`. In-place forms share the plain rule."""
+    """The rule for a full name such as `"aten.add_.Tensor"`. In-place forms share a rule."""
     space, name, overload = operator.split(".")
     plain = f"__{name[3:]}" if name.startswith("__i") else name
     plain = plain if plain.endswith("__") else plain.removesuffix("_")

@@ -1,0 +1,107 @@
+"""Matrix products, contractions and distances between rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from embrax.core.precision import for_products, for_sums
+from embrax.interop.rules.arithmetic import scaled
+from embrax.interop.rules.operands import DType, Function, Ints, Operand, held, is_number, promoted
+from embrax.interop.rules.reductions import vector_norm
+from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.nn import functional as F
+
+
+@torch_rule("aten.matmul", "aten.linalg_matmul", "aten.mm", "aten.bmm", "aten.mv", "aten.dot")
+def matmul(x: Array, y: Array, out_dtype: DType | None = None) -> Array:
+    wanted = None if out_dtype is None else held(out_dtype)
+    return jnp.matmul(*for_products(x, y), preferred_element_type=wanted)
+
+
+def _added(product: Function) -> Function:
+    """`beta * x + alpha * product(...)`. With a `beta` of zero, a NaN in `x` is left out."""
+
+    def rule(x: Array, *operands: Any, beta: Operand, alpha: Operand) -> Any:
+        result = scaled(product(*operands), alpha)
+        return result if is_number(beta) and beta == 0 else result + scaled(*for_products(x), beta)
+
+    return rule
+
+
+aten_rules(
+    {
+        "addbmm": lambda x, y: jnp.einsum("bij,bjk->ik", *for_products(x, y)),
+        "addmm addmv baddbmm": matmul,
+        "addr": lambda x, y: jnp.outer(*for_products(x, y)),
+    },
+    _added,
+)
+
+
+@torch_rule("aten.linear")
+def _linear(x: Array, weight: Array, bias: Array | None) -> Array:
+    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return F.linear(x, weight, bias)
+    result = matmul(x, weight.T)
+    return result if bias is None else result + for_products(bias)[0]
+
+
+@torch_rule("aten.einsum")
+def _einsum(equation: str, operands: Sequence[Array], path: Ints | None) -> Array:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow or "..." in output or "..." not in inputs:
+        return jnp.einsum(inputs + arrow + output, *for_products(*operands))
+    # PyTorch sums over an ellipsis that the output leaves out.
+    result = jnp.einsum(f"{inputs}->...{output}", *for_products(*operands))
+    return result.sum(range(result.ndim - len(output)), result.dtype)
+
+
+aten_rules(
+    {
+        "bilinear": F.bilinear,
+        "cross": lambda x, y, dim: jnp.cross(x, y, axis=x.shape.index(3) if dim is None else dim),
+        "inner": lambda x, y: jnp.inner(*for_products(x, y)),
+        "kron": lambda x, y: jnp.kron(*promoted(x, y)),
+        "linalg_cross": lambda x, y, dim: jnp.cross(x, y, axis=dim),
+        "linalg_multi_dot chain_matmul": lambda xs: functools.reduce(matmul, xs),
+        "linalg_vecdot": lambda x, y, dim: jnp.multiply(*for_products(x.conj(), y)).sum(dim),
+        "outer ger": jnp.outer,
+        "pairwise_distance": F.pairwise_distance,
+        "pdist": F.pdist,
+        "tensordot": lambda x, y, *axes: jnp.tensordot(*for_products(x, y), axes),
+        "vdot": lambda x, y: matmul(x.conj(), y),
+    }
+)
+
+
+@torch_rule("aten._grouped_mm")
+def _grouped_product(
+    x: Array, y: Array, ends: Array | None, bias: Array | None, out_dtype: DType | None
+) -> Array:
+    """`ends` cuts the operands that are matrices into groups. What lies beyond gives zeros."""
+    if bias is not None:
+        raise Unsupported("A grouped product takes no bias. Add it to the result.")
+    x, y = promoted(*for_products(x, y))
+    if ends is None:
+        result = matmul(x, y)
+    elif x.ndim == y.ndim:
+        axes = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), (1,), ())
+        result = lax.ragged_dot_general(x, y, jnp.diff(ends, prepend=0), axes)
+    elif x.ndim == 2:
+        result = lax.ragged_dot(x, y, jnp.diff(ends, prepend=0))
+    else:
+        result = lax.ragged_dot(y.T, x.mT, jnp.diff(ends, prepend=0)).T
+    return result.astype(held(out_dtype, result.dtype))
+
+
+@torch_rule("aten.cdist", "aten._cdist_forward")
+def _distances(x: Array, y: Array, p: float, compute_mode: int | None) -> Array:
+    if p != 2 or compute_mode == 2 or (compute_mode != 1 and max(x.shape[-2], y.shape[-2]) <= 25):
+        return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+    x, y = for_sums(x), for_sums(y)
+    squares = (x * x).sum(-1)[..., :, None] + (y * y).sum(-1)[..., None, :]
+    squares -= 2 * jnp.matmul(x, y.mT, precision="highest")
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
