@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +14,6 @@ from embrax.interop.rules.operands import (
     Operand,
     cast,
     elementwise,
-    floating,
     is_inexact,
     is_number,
     promoted,
@@ -87,6 +87,14 @@ def _arctan2(y: Array, x: Array) -> Array:
     return jnp.arctan2(y, jnp.where(at_origin, jnp.copysign(1, lax.stop_gradient(x)), x))
 
 
+@jax.custom_jvp
+def _next_after(x: Array, y: Array) -> Array:
+    return jnp.nextafter(x, y)
+
+
+_next_after.defjvps(lambda tangent, result, x, y: jnp.where(x == y, 0, tangent), None)
+
+
 def _lerp(start: Array, end: Array, weight: Array) -> Array:
     gap = end - start
     return jnp.where(jnp.abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
@@ -140,7 +148,7 @@ aten_rules(
     {
         "clamp_max": lambda x, high: clamp(x, None, high),
         "clamp_min": clamp,
-        "nextafter": lambda x, y: jnp.nextafter(*map(floating, promoted(x, y))),
+        "nextafter": lambda x, y: _next_after(*promoted(x, y)),
         "rsub": lambda x, y, alpha: _subtract(y, x, alpha),
     }
 )

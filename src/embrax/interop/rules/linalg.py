@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from embrax.core.precision import for_sums
+from embrax.interop.rules.arithmetic import clamp
 from embrax.interop.rules.operands import DType, Ints, Operand, as_long, cast, is_inexact
 from embrax.interop.rules.reductions import vector_norm
 from embrax.interop.table import Unsupported, aten_rules, torch_rule
@@ -70,12 +71,23 @@ def _qr(x: Array, mode: str) -> tuple[Array, Array]:
     return jnp.zeros(0, x.dtype) if mode == "r" else q, r
 
 
+@torch_rule("aten.linalg_svd")
+def _svd(x: Array, full: bool, driver: str | None = None) -> tuple[Array, Array, Array]:
+    """The vectors that only complete a basis have no gradient."""
+    u, values, vh = jnp.linalg.svd(x, False)
+    if full and x.shape[-2] != x.shape[-1]:
+        whole, count = jnp.linalg.svd(lax.stop_gradient(x)), values.shape[-1]
+        u = jnp.concatenate([u, whole.U[..., count:]], -1)
+        vh = jnp.concatenate([vh, whole.Vh[..., count:, :]], -2)
+    return u, values, vh
+
+
 @torch_rule("aten.svd")
 def _old_svd(x: Array, some: bool, compute_uv: bool) -> tuple[Array, Array, Array]:
     if not compute_uv:
         u, v = (jnp.zeros((*x.shape[:-2], n, n), x.dtype) for n in x.shape[-2:])
         return u, jnp.linalg.svdvals(x), v
-    u, values, vh = jnp.linalg.svd(x, not some)
+    u, values, vh = _svd(x, not some)
     return u, values, _adjoint(vh)
 
 
@@ -91,7 +103,7 @@ def _cutoff(values: Array, size: int, atol: Operand, rtol: Operand) -> Array:
 def _pseudo_inverse(
     x: Array, rtol: Operand = None, hermitian: bool = False, atol: Operand = None
 ) -> Array:
-    x = _hermitian(x, False) if hermitian else x
+    x = x + lax.stop_gradient(_hermitian(x, False) - x) if hermitian else x
     values = jnp.linalg.svdvals(lax.stop_gradient(x))
     cutoff = _cutoff(values, max(x.shape[-2:]), atol, rtol)
     largest = values.max(-1, initial=0)
@@ -131,6 +143,24 @@ def _norm(x: Array, order: Any, dims: Ints | None, keepdim: bool, dtype: DType |
     return vector_norm(x, order, dims, keepdim, dtype)
 
 
+def _reflections(x: Array, factors: Array) -> Array:
+    """The first columns of a product of Householder reflections. LAPACK's has no gradient."""
+    identity = jnp.broadcast_to(jnp.eye(*x.shape[-2:], dtype=x.dtype), x.shape)
+    if not factors.size:
+        return identity
+    normals = jnp.moveaxis(jnp.tril(x, -1) + identity, -1, 0)[: factors.shape[-1], ..., None]
+
+    def reflect(q: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        normal, factor = step
+        return q - factor[..., None, None] * normal * (_adjoint(normal) @ q), None
+
+    return lax.scan(reflect, identity, (normals, jnp.moveaxis(factors, -1, 0)), reverse=True)[0]
+
+
+def _determinant(x: Array) -> Any:
+    return jnp.linalg.det(x) if x.size else jnp.ones(x.shape[:-2], x.dtype)
+
+
 def _log_determinant(x: Array) -> Array:
     sign, size = jnp.linalg.slogdet(x)
     return size + jnp.log(sign) if jnp.iscomplexobj(x) else jnp.where(sign < 0, math.nan, size)
@@ -147,11 +177,20 @@ def _covariance(
     return (centred @ _adjoint(centred) / max(rows.shape[1] - correction, 0)).squeeze()
 
 
+@torch_rule("aten.corrcoef")
+def _correlation(x: Array) -> Array:
+    covariance = _covariance(x)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = jnp.sqrt(jnp.diag(covariance))
+    return clamp(covariance / spread[:, None] / spread, -1, 1)
+
+
 aten_rules(
     {
         "linalg_cholesky cholesky": _cholesky,
         "linalg_cholesky_ex": lambda x, upper, check_errors: _with_status(_cholesky(x, upper)),
-        "linalg_det det": jnp.linalg.det,
+        "linalg_det det": _determinant,
         "linalg_eigh": lambda x, side: tuple(jnp.linalg.eigh(_hermitian(x, side == "U"))),
         "linalg_eigvalsh": lambda x, side: jnp.linalg.eigvalsh(_hermitian(x, side == "U")),
         "linalg_inv inverse": jnp.linalg.inv,
@@ -159,7 +198,12 @@ aten_rules(
         "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
         "linalg_matrix_power matrix_power": jnp.linalg.matrix_power,
         "linalg_slogdet slogdet": lambda x: tuple(jnp.linalg.slogdet(x)),
-        "linalg_svd": lambda x, full, driver: tuple(jnp.linalg.svd(x, full)),
+        "linalg_solve_ex": lambda a, b, left, check_errors: (
+            _solve(a, b, left),
+            _with_status(jnp.linalg.inv(a))[1],
+        ),
+        "linalg_householder_product orgqr": _reflections,
+        "linalg_vander": lambda x, N: jnp.stack([x**i for i in range(N or x.shape[-1])], -1),
         "linalg_svdvals": lambda x, driver: jnp.linalg.svdvals(x),
         "logdet": _log_determinant,
         "trace": lambda x: jnp.trace(x if is_inexact(x) else as_long(x)),

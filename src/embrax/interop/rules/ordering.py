@@ -17,11 +17,14 @@ from embrax.interop.rules.operands import (
     as_long,
     axis_of,
     cast,
+    floating,
+    held,
+    invalid,
     known,
     promoted,
     scalars_as_vectors,
 )
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.table import Unsupported, aten_rules, torch_rule
 
 Picked: TypeAlias = tuple[Array, Array]
 
@@ -71,6 +74,16 @@ def _median_of_all(skips_nan: bool, x: Array) -> Array:
     return value + (change * (x == value)).sum() / jnp.maximum((x == value).sum(), 1)
 
 
+def _mode(x: Array, dim: int, keepdim: bool) -> Picked:
+    """The least of the commonest values, at its last place."""
+    order = _order(x, dim)
+    ranked = jnp.take_along_axis(lax.stop_gradient(x), order, dim)
+    places = lax.broadcasted_iota(np.int32, x.shape, axis_of(x, dim))
+    starts = lax.cummax(jnp.where(ranked != jnp.roll(ranked, 1, dim), places, 0), axis_of(x, dim))
+    end = jnp.argmax(places - starts, dim, keepdims=True)
+    return _pick(x, jnp.take_along_axis(order, end, dim), dim, keepdim)
+
+
 def _running_extreme(beats: Function, x: Array, dim: int) -> Picked:
     def later(old: Picked, new: Picked) -> Any:
         wins = beats(new[0], old[0]) | jnp.isnan(new[0])
@@ -91,6 +104,7 @@ aten_rules(
         "median.dim": functools.partial(_median, False),
         "median.default": functools.partial(_median_of_all, False),
         "min.dim": functools.partial(_extreme, jnp.argmin),
+        "mode": _mode,
         "msort": lambda x: _sort(x, 0)[0],
         "nanmedian.dim": functools.partial(_median, True),
         "nanmedian.default": functools.partial(_median_of_all, True),
@@ -158,3 +172,19 @@ def _histogram(x: Array, bins: int, low: Operand, high: Operand) -> Array:
     places = jnp.minimum(((values - low) * bins / (high - low)).astype(np.int32), bins - 1)
     places = jnp.where((values >= low) & (values <= high), places, bins)
     return jnp.zeros(bins, np.int32).at[places].add(1, mode="drop").astype(x.dtype)
+
+
+@torch_rule("aten.bincount")
+def _count_each(x: Array, weights: Array | None, length: int) -> Array:
+    """PyTorch would lengthen the result for a value of `length` or more. Here that is invalid."""
+    if not length:
+        raise Unsupported("The size of the result depends on data. Pass it as minlength.")
+    counts = jnp.bincount(x, None if weights is None else floating(weights), length=length)
+    return jnp.where(((x < 0) | (x >= length)).any(), invalid(counts.dtype), counts)
+
+
+@torch_rule("aten.nonzero_static")
+def _nonzero_places(x: Array, size: int, fill_value: int) -> Array:
+    if not x.ndim:
+        return jnp.zeros((size, 0), held(np.int64))
+    return jnp.argwhere(x, size=size, fill_value=fill_value)

@@ -55,13 +55,38 @@ def _round(x: Array, decimals: int = 0) -> Array:
 
 
 def _polygamma(x: Array, n: int) -> Array:
-    return lax.polygamma(jnp.full_like(x, n), x) if n else lax.digamma(x)
+    """XLA's is wrong below zero, so that side is reflected."""
+    if not n:
+        return _digamma(x)
+    pole: Function = lambda x: math.pi / jnp.tan(math.pi * x)  # noqa: E731
+    for _ in range(n):
+        pole = jax.grad(lambda x, inner=pole: inner(x).sum())
+    value = lax.polygamma(jnp.full_like(x, n), jnp.where(x < 0, 1 - x, x))
+    reflected = (-1) ** n * value - pole(jnp.where(x < 0, x - jnp.round(x), 0.5))
+    return jnp.where(x < 0, reflected, value)
+
+
+@jax.custom_jvp
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(math.inf, -x), lax.digamma(x))
+
+
+_digamma.defjvps(lambda tangent, _, x: tangent * _polygamma(x, 1))
 
 
 def _log_multivariate_gamma(x: Array, p: int) -> Array:
     return sum((lax.lgamma(x - i / 2) for i in range(1, p)), lax.lgamma(x)) + (
         p * (p - 1) / 4 * math.log(math.pi)
     )
+
+
+def _scaled_erfc(x: Array) -> Array:
+    """Beyond 6 the two factors leave the dtype's range, and a continued fraction takes over."""
+    near, far = jnp.where(x > 6, 0, x), jnp.where(x > 6, x, 6)
+    fraction = far
+    for depth in range(16, 0, -1):
+        fraction = far + depth / 2 / fraction
+    return jnp.where(x > 6, math.pi**-0.5 / fraction, jnp.exp(near**2) * lax.erfc(near))
 
 
 _real_valued = functools.partial(elementwise, to_float=True)
@@ -99,7 +124,7 @@ aten_rules(
         "atanh arctanh": jnp.arctanh,
         "cos": jnp.cos,
         "deg2rad": jnp.deg2rad,
-        "digamma special_digamma special_psi": lax.digamma,
+        "digamma special_digamma special_psi": _digamma,
         "erf special_erf": lax.erf,
         "erfc special_erfc": lax.erfc,
         "exp2 special_exp2": lambda x: jnp.power(2.0, x),
@@ -110,6 +135,7 @@ aten_rules(
         "sin": jnp.sin,
         "sinc special_sinc": jnp.sinc,
         "special_entr": special.entr,
+        "special_erfcx": _scaled_erfc,
         "special_i0e": special.i0e,
         "special_i1": special.i1,
         "special_i1e": special.i1e,

@@ -59,6 +59,15 @@ def _einsum(equation: str, operands: Sequence[Array], path: Ints | None) -> Arra
     return result.sum(range(result.ndim - len(output)), result.dtype)
 
 
+def _tensordot(x: Array, y: Array, x_dims: Ints, y_dims: Ints) -> Array:
+    """An axis of size 1 broadcasts against its partner."""
+    x, y = for_products(x, y)
+    for i, j in zip(x_dims, y_dims, strict=True):
+        if x.shape[i] != y.shape[j] and 1 in (x.shape[i], y.shape[j]):
+            x, y = x.sum(i, x.dtype, keepdims=True), y.sum(j, y.dtype, keepdims=True)
+    return jnp.tensordot(x, y, (x_dims, y_dims))
+
+
 aten_rules(
     {
         "bilinear": F.bilinear,
@@ -71,7 +80,7 @@ aten_rules(
         "outer ger": jnp.outer,
         "pairwise_distance": F.pairwise_distance,
         "pdist": F.pdist,
-        "tensordot": lambda x, y, *axes: jnp.tensordot(*for_products(x, y), axes),
+        "tensordot": _tensordot,
         "vdot": lambda x, y: matmul(x.conj(), y),
     }
 )

@@ -1,5 +1,6 @@
 """Joining, repeating, flipping and padding arrays, and cutting out their triangles."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,6 +100,23 @@ def _pad(x: Array, amounts: Ints, mode: str, value: Operand = None) -> Array:
 def _shuffle_channels(x: Array, groups: int) -> Array:
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
     return grouped.swapaxes(1, 2).reshape(x.shape)
+
+
+@torch_rule("aten.pad_sequence")
+def _pad_sequences(arrays: Sequence[Array], batch_first: bool, value: float, side: str) -> Array:
+    longest = max(map(len, arrays))
+    padded = []
+    for x in arrays:
+        amounts = (longest - len(x), 0) if side == "left" else (0, longest - len(x))
+        padded.append(_pad(x, (0, 0) * (x.ndim - 1) + amounts, "constant", value))
+    return jnp.stack(padded, 0 if batch_first else 1)
+
+
+@torch_rule("aten.combinations")
+def _combinations(x: Array, count: int, with_replacement: bool) -> Array:
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    places = np.array(list(choose(range(len(x)), count)), np.int32)
+    return x[places.reshape(-1, count)] if count else x[:0]
 
 
 def _grids(vectors: Sequence[Array], indexing: str = "ij") -> tuple[Array, ...]:

@@ -75,7 +75,7 @@ aten_rules({"nansum": jnp.nansum, "prod": jnp.prod, "sum": jnp.sum}, _total)
 aten_rules(
     {"cumprod": jnp.cumprod, "cumsum": jnp.cumsum, "logcumsumexp": lax.cumlogsumexp}, _running
 )
-aten_rules({"all": jnp.all, "any": jnp.any}, _truth)
+aten_rules({"all _is_all_true": jnp.all, "any _is_any_true": jnp.any}, _truth)
 aten_rules(
     {
         "amax max.default": jnp.max,

@@ -139,8 +139,14 @@ def _multinomial(weights: Array, count: int, replacement: bool, *, rng: Keys) ->
     return jnp.where(is_valid, as_long(draws), invalid(held(np.int64)))
 
 
+@torch_rule("aten.binomial", random=True)
+def _binomial(count: Array, p: Array, *, rng: Keys) -> Array:
+    return cast(random.binomial(rng(), *lax.stop_gradient((count, p))), count.dtype)
+
+
 aten_rules(
     {
+        "_sample_dirichlet": lambda x, rng: cast(random.dirichlet(rng(), x), x.dtype),
         "_standard_gamma": lambda x, rng: cast(
             random.gamma(rng(), cast(x, _wide(x.dtype))), x.dtype
         ),

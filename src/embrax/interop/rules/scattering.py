@@ -35,6 +35,10 @@ def _at(x: Array, places: Places) -> Any:
     return x.at[tuple(slice(None) if index is None else index for index in places)]
 
 
+def _is_out_of_range(index: Array, size: int) -> Array:
+    return ((index < -size) | (index >= size)).any()
+
+
 @jax.custom_jvp
 def _set(x: Array, places: Places, values: Array) -> Array:
     """As in PyTorch, each of several values for one place gets that place's gradient."""
@@ -79,7 +83,7 @@ def _write(
     if not x.size:
         return x
     faults = [
-        ((index < -size) | (index >= size)).any()
+        _is_out_of_range(index, size)
         for index, size in zip(places, x.shape, strict=False)
         if index is not None
     ]
@@ -180,15 +184,20 @@ def _write_slices(
     return _write(x, places, source, reduce, include_self)
 
 
+def _index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
+    axis, size = axis_of(x, dim), x.shape[dim]
+    mask = jnp.zeros(size, bool).at[index].set(True, mode="clip")
+    value = jnp.where(_is_out_of_range(index, size), invalid(x.dtype), cast(value, x.dtype))
+    return jnp.where(mask.reshape(size, *(1,) * (x.ndim - axis - 1)), value, x) if size else x
+
+
 aten_rules(
     {
         "index_add": lambda x, dim, index, source, alpha: _write_slices(
             x, dim, index, scaled(source, alpha), "sum"
         ),
         "index_copy index_reduce": _write_slices,
-        "index_fill": lambda x, dim, index, value: _write(
-            x, [*[None] * axis_of(x, dim), index.ravel()], value
-        ),
+        "index_fill": _index_fill,
         "scatter scatter_reduce": _scatter,
         "scatter_add": functools.partial(_scatter, reduce="sum"),
     },

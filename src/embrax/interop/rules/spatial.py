@@ -85,4 +85,15 @@ def _grid_sample(x: Array, grid: Array, mode: int, padding: int, align_corners: 
     return F.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
 
 
+def _at_fractions(function: Function) -> Function:
+    return lambda x, kernel, size, draws: function(x, kernel, size, None, True, draws)
+
+
 aten_rules({"affine_grid_generator": F.affine_grid})
+aten_rules(
+    {
+        "fractional_max_pool2d": F.fractional_max_pool2d,
+        "fractional_max_pool3d": F.fractional_max_pool3d,
+    },
+    _at_fractions,
+)
