@@ -71,3 +71,23 @@ def test_softmax_without_dim_warns_and_says_which_it_took():
 
 def test_relu_keeps_integers():
     assert_array_equal(F.relu(np.int32([-1, 2])), np.int32([0, 2]), strict=True)
+
+
+def test_a_hard_gumbel_sample_is_one_hot_and_has_the_soft_one_s_gradient():
+    logits, cotangent = np.random.default_rng(0).standard_normal((2, 4, 3), np.float32)
+
+    @jax.jit
+    def samples(tau):
+        for_both = {"tau": tau, "dim": 0, "rng": jax.random.key(0)}
+        pairs = (
+            jax.vjp(
+                lambda x, hard=hard: nn.functional.gumbel_softmax(x, hard=hard, **for_both), logits
+            )
+            for hard in (False, True)
+        )
+        return [(sample, *pull(cotangent)) for sample, pull in pairs]
+
+    (soft, _), (hard, gradient) = jax.device_get(samples(0.5))
+    np.testing.assert_array_equal(hard, soft == soft.max(0))
+    expected = soft * (cotangent - (soft * cotangent).sum(0)) / 0.5
+    np.testing.assert_allclose(gradient, expected, atol=1e-6)

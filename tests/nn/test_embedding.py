@@ -101,3 +101,20 @@ def test_pretrained_rows_are_frozen_by_default():
 def test_one_hot_marks_a_traced_index_out_of_range_with_the_most_negative_integer():
     rows = jax.jit(F.one_hot, static_argnums=1)(np.array([1, 2, -1]), 2)
     assert_array_equal(rows, [[0, 1], [-(2**31)] * 2, [-(2**31)] * 2])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("mode", ["max", "mean"])
+def test_under_jit_a_bad_index_spoils_its_bag_and_bad_offsets_spoil_all(mode):
+    bags = jax.jit(nn.EmbeddingBag.from_pretrained(TABLE, mode=mode).__call__)
+    assert_array_equal(bags(np.array([0, 3, 2]), np.array([0, 2])), [[np.nan] * 2, TABLE[2]])
+    assert np.isnan(bags(np.array([0, 1, 2]), np.array([1, 2]))).all()
+
+
+@pytest.mark.slow
+def test_a_bag_is_summed_in_float32_and_ends_at_the_last_offset():
+    table, indices = jnp.ones((1, 1), jnp.bfloat16), np.zeros(600, int)
+    total = F.embedding_bag(
+        indices, table, np.array([0, 512]), mode="sum", include_last_offset=True
+    )
+    assert (total.dtype, total.tolist()) == (jnp.bfloat16, [[512]])

@@ -92,3 +92,17 @@ def test_bad_arguments_are_refused():
             make()
     with pytest.raises(ex.ShapeError, match="2 dimensions"):
         init.xavier_normal()(KEY, (3,), jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("draw", "shape", "match"),
+    [
+        (init.eye(), (2, 2, 2), "needs 2 dimensions"),
+        (init.sparse(0.5), (2,), "needs 2 dimensions"),
+        (init.dirac(), (2, 2), "3 or 4 or 5"),
+        (init.dirac(2), (3, 1, 1), "groups=2 must divide"),
+    ],
+)
+def test_a_structured_initialiser_refuses_a_shape_that_it_does_not_fit(draw, shape, match):
+    with pytest.raises(ex.ShapeError, match=match):
+        draw(KEY, shape, jnp.float32)

@@ -186,3 +186,11 @@ def test_normalize_gives_unit_vectors_and_leaves_zero_with_a_finite_gradient(p):
     output, tangent = jax.jit(lambda x: jax.jvp(lambda x: F.normalize(x, p), (x,), (x + 1,)))(x)
     assert_allclose(output, [x[0] / np.linalg.norm(x[0], p), x[1]], rtol=1e-6)
     assert np.isfinite(tangent).all()
+
+
+@pytest.mark.parametrize(("channels_last", "size"), [(False, 3), (True, 4)])
+def test_a_lazy_norm_finds_the_channels_of_an_unbatched_input(channels_last, size):
+    lazy = nn.LazyInstanceNorm1d(0.1, None, bias=False, channels_last=channels_last)
+    layer = lazy.init(jax.random.key(0), np.ones((3, 4)))
+    plain = nn.InstanceNorm1d(size, 0.1, None, True, True, bias=False, channels_last=channels_last)
+    assert repr(layer) == repr(plain.init(jax.random.key(0)))

@@ -10,6 +10,7 @@ from embrax.core.errors import ShapeError
 from embrax.core.fields import param
 from embrax.core.lazy import lazy
 from embrax.core.module import Module, WritesInit
+from embrax.core.scope import next_key
 from embrax.nn.functional import activations
 from embrax.nn.functional.operands import require_number
 from embrax.nn.init import constant
@@ -29,6 +30,7 @@ __all__ = [
     "LogSoftmax",
     "Mish",
     "PReLU",
+    "RReLU",
     "ReLU",
     "ReLU6",
     "SiLU",
@@ -115,6 +117,21 @@ class LeakyReLU(Module):
 
     def __call__(self, input: Array) -> Array:
         return activations.leaky_relu(input, self.negative_slope)
+
+
+class RReLU(Module):
+    """`LeakyReLU` whose slopes are uniform in `[lower, upper]` in training, and else the mean."""
+
+    lower: float = 1 / 8
+    upper: float = 1 / 3
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        self.lower, self.upper = activations.require_slopes(self.lower, self.upper)
+
+    def __call__(self, input: Array) -> Array:
+        key = next_key(self) if self.training else None
+        return activations.rrelu(input, self.lower, self.upper, self.training, rng=key)
 
 
 class PReLU(Module, metaclass=WritesInit):

@@ -7,9 +7,14 @@ from jax import Array
 from embrax.core.checks import require_probability
 from embrax.core.module import Module, WritesInit
 from embrax.core.scope import next_key
-from embrax.nn.functional.dropouts import drop_channels, dropout
+from embrax.nn.functional.dropouts import (
+    alpha_dropout,
+    drop_channels,
+    dropout,
+    feature_alpha_dropout,
+)
 
-__all__ = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
+__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 
 
 class _Dropout(Module, metaclass=WritesInit):
@@ -71,3 +76,22 @@ class Dropout3d(_ChannelDropout):
     """`Dropout` of whole channels. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _dims = 3
+
+
+class AlphaDropout(_Dropout):
+    """`Dropout` for `SELU` networks: an input of mean 0 and variance 1 keeps both.
+
+    Shapes: any, kept.
+    """
+
+    def __call__(self, input: Array) -> Array:
+        return alpha_dropout(input, self.p, self.training, rng=self._key())
+
+
+class FeatureAlphaDropout(_ChannelDropout):
+    """`AlphaDropout` of whole channels. Shapes: `(N, C, ...)`, kept."""
+
+    def __call__(self, input: Array) -> Array:
+        return feature_alpha_dropout(
+            input, self.p, self.training, rng=self._key(), channels_last=self.channels_last
+        )

@@ -1,10 +1,9 @@
-"""A table of learned vectors."""
+"""Tables of learned vectors."""
 
 import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -18,10 +17,11 @@ from embrax.core.lazy import lazy
 from embrax.core.module import Module, WritesInit
 from embrax.core.tracing import is_traced
 from embrax.nn import init
+from embrax.nn.functional.bags import embedding_bag, require_bag_mode
 from embrax.nn.functional.embeddings import check_options, embedding
 from embrax.nn.functional.operands import as_floating
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]
 
 
 def _normal_but_one_row(row: int, key: Array, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -33,18 +33,14 @@ def _normal_but_one_row(row: int, key: Array, shape: tuple[int, ...], dtype: Any
     return values
 
 
-class Embedding(Module, metaclass=WritesInit):
-    """Looks up a row of `weight` for each index.
+def _as_table(embeddings: Array) -> Array:
+    table = as_floating(embeddings, "embeddings")
+    if table.ndim != 2:
+        raise ShapeError(f"embeddings must be a matrix, but got shape {table.shape}.")
+    return table
 
-    An index out of range is an error, or under `jit` gives a row of NaN. The row `padding_idx`
-    starts as zeros and gets no gradient. Rows longer than `max_norm` come out shortened to it.
 
-    Shapes: `(...) -> (..., embedding_dim)`.
-
-    >>> Embedding.from_pretrained(jnp.array([[1.0, 2.0], [3.0, 4.0]]))(jnp.array([1]))
-    Array([[3., 4.]], dtype=float32)
-    """
-
+class _Table(Module, metaclass=WritesInit):
     weight: Array = param()
     num_embeddings: int
     embedding_dim: int
@@ -89,6 +85,20 @@ class Embedding(Module, metaclass=WritesInit):
         weight = weight if dtype is None else weight.astype(available_dtype(dtype))
         self.weight = weight if device is None else jax.device_put(weight, as_placement(device))
 
+
+class Embedding(_Table):
+    """Looks up a row of `weight` for each index.
+
+    An index out of range is an error, or under `jit` gives a row of NaN. The row `padding_idx`
+    starts as zeros and gets no gradient. Rows longer than `max_norm` come out shortened to it.
+
+    Shapes: `(...) -> (..., embedding_dim)`.
+
+    >>> import jax.numpy as jnp
+    >>> Embedding.from_pretrained(jnp.array([[1.0, 2.0], [3.0, 4.0]]))(jnp.array([1]))
+    Array([[3., 4.]], dtype=float32)
+    """
+
     @classmethod
     def from_pretrained(
         cls,
@@ -101,9 +111,7 @@ class Embedding(Module, metaclass=WritesInit):
         sparse: bool = False,
     ) -> Self:
         """A layer that holds the matrix `embeddings`, frozen unless `freeze=False`."""
-        table = as_floating(embeddings, "embeddings")
-        if table.ndim != 2:
-            raise ShapeError(f"embeddings must be a matrix, but got shape {jnp.shape(table)}.")
+        table = _as_table(embeddings)
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         layer = cls(table.shape[0], table.shape[1], *options, _weight=table)
         return freeze_module(layer) if freeze else layer
@@ -111,3 +119,62 @@ class Embedding(Module, metaclass=WritesInit):
     def __call__(self, input: Array) -> Array:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
         return embedding(input, self.weight, *options, self.sparse)
+
+
+class EmbeddingBag(_Table):
+    """The sum, mean or maximum of the rows of `weight` that each bag of indices names.
+
+    `padding_idx` is left out of every bag, and an empty bag gives zeros.
+
+    Shapes: `(bags, length) -> (bags, embedding_dim)`, or a vector of indices and the `offsets` at
+    which its bags start.
+    """
+
+    mode: str
+    include_last_offset: bool
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Array | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, False, device, dtype)
+        self.mode = require_bag_mode(mode, scale_grad_by_freq)
+        self.include_last_offset = bool(include_last_offset)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Array,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """A layer that holds the matrix `embeddings`, frozen unless `freeze=False`."""
+        table = _as_table(embeddings)
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        layer = cls(len(table), table.shape[1], *options, table, include_last_offset, padding_idx)
+        return freeze_module(layer) if freeze else layer
+
+    def __call__(
+        self, input: Array, offsets: Array | None = None, per_sample_weights: Array | None = None
+    ) -> Array:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        bags = per_sample_weights, self.include_last_offset, self.padding_idx
+        return embedding_bag(input, self.weight, offsets, *options, *bags)

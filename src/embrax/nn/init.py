@@ -10,23 +10,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core import random
 from embrax.core.arrays import available_dtype
-from embrax.core.checks import require_choice
+from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.lazy import Initializer
 
 __all__ = [
     "calculate_gain",
     "constant",
+    "dirac",
+    "eye",
     "kaiming_normal",
     "kaiming_uniform",
     "normal",
     "ones",
     "orthogonal",
+    "sparse",
     "trunc_normal",
     "truncated_normal",
     "uniform",
@@ -99,6 +103,34 @@ def _orthogonal(key: Array, shape: tuple[int, ...], dtype: Any, gain: float) -> 
     _require_matrix(shape)
     draw = jax.nn.initializers.orthogonal(gain, column_axis=0)
     return draw(key, shape, jnp.promote_types(dtype, jnp.float32))
+
+
+def _eye(key: Array, shape: tuple[int, ...], dtype: Any) -> Any:
+    _require_rank("eye", shape, (2,))
+    return jnp.eye(shape[0], shape[1], dtype=dtype)
+
+
+def _dirac(key: Array, shape: tuple[int, ...], dtype: Any, groups: int) -> Any:
+    _require_rank("dirac", shape, (3, 4, 5))
+    if shape[0] % groups:
+        raise ShapeError(f"groups={groups} must divide the first size of the shape {shape}.")
+    kernel = np.zeros(shape, dtype)
+    centre: Any = (..., *(size // 2 for size in shape[2:]))
+    kernel[centre] = np.tile(np.eye(shape[0] // groups, shape[1]), (groups, 1))
+    return kernel
+
+
+def _sparse(key: Array, shape: tuple[int, ...], dtype: Any, sparsity: float, std: float) -> Any:
+    _require_rank("sparse", shape, (2,))
+    ranks = random.symmetric(random.fold_in(key, 1), shape).argsort(0, stable=True)
+    values = _normal(random.fold_in(key, 0), shape, dtype, 0.0, std)
+    return jnp.where(ranks < math.ceil(sparsity * shape[0]), 0, values)
+
+
+def _require_rank(name: str, shape: tuple[int, ...], ranks: tuple[int, ...]) -> None:
+    if len(shape) not in ranks:
+        listed = " or ".join(map(str, ranks))
+        raise ShapeError(f"init.{name} needs {listed} dimensions, but got shape {shape}.")
 
 
 def _require_matrix(shape: tuple[int, ...]) -> None:
@@ -202,3 +234,22 @@ def kaiming_normal(
 def orthogonal(gain: float = 1.0) -> Initializer:
     """Orthonormal rows or columns, whichever are fewer, times `gain`. Later axes are flattened."""
     return _initializer(_orthogonal, gain)
+
+
+def eye() -> Initializer:
+    """The identity matrix, which need not be square."""
+    return _initializer(_eye)
+
+
+def dirac(groups: int = 1) -> Initializer:
+    """The kernel with which a convolution passes on as many of each group's channels as it can."""
+    _require_numbers(groups)
+    return _initializer(_dirac, require_positive("groups", groups))
+
+
+def sparse(sparsity: float, std: float = 0.01) -> Initializer:
+    """A normal matrix in which a share `sparsity` of each column, rounded up, is zero."""
+    _require_numbers(sparsity, std)
+    if not std >= 0:
+        raise ConfigError(f"std must be at least 0, but got {std}.")
+    return _initializer(_sparse, require_probability("sparsity", sparsity), std)

@@ -17,9 +17,9 @@ from embrax.core.module import Module, WritesInit
 from embrax.nn import init
 from embrax.nn.functional.affine import bilinear, linear
 from embrax.nn.functional.operands import require_number
-from embrax.nn.functional.vectors import cosine_similarity
+from embrax.nn.functional.vectors import cosine_similarity, pairwise_distance
 
-__all__ = ["Bilinear", "CosineSimilarity", "LazyLinear", "Linear"]
+__all__ = ["Bilinear", "CosineSimilarity", "LazyLinear", "Linear", "PairwiseDistance"]
 
 
 class Linear(Module, metaclass=WritesInit):
@@ -135,3 +135,21 @@ class CosineSimilarity(Module):
 
     def __call__(self, x1: Array, x2: Array) -> Array:
         return cosine_similarity(x1, x2, self.dim, self.eps)
+
+
+class PairwiseDistance(Module, metaclass=WritesInit):
+    """The `p`-norm of `x1 - x2 + eps` along the last axis, after broadcasting.
+
+    Shapes: `(..., D), (..., D) -> (...)`, or `(..., 1)` with `keepdim`.
+    """
+
+    norm: float
+    eps: float
+    keepdim: bool
+
+    def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
+        self.norm, self.eps = require_number("p", p), require_number("eps", eps)
+        self.keepdim = bool(keepdim)
+
+    def __call__(self, x1: Array, x2: Array) -> Array:
+        return pairwise_distance(x1, x2, self.norm, self.eps, self.keepdim)

@@ -14,8 +14,21 @@ from embrax.core.module import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional import resample
 from embrax.nn.functional.spatial import Size, as_sizes, is_whole, per_axis
+from embrax.nn.patches import Fold, Unfold
 
-__all__ = ["Flatten", "Identity", "PixelShuffle", "PixelUnshuffle", "Unflatten", "Upsample"]
+__all__ = [
+    "ChannelShuffle",
+    "Flatten",
+    "Fold",
+    "Identity",
+    "PixelShuffle",
+    "PixelUnshuffle",
+    "Unflatten",
+    "Unfold",
+    "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
+]
 
 T = TypeVar("T")
 
@@ -129,6 +142,20 @@ class PixelUnshuffle(Module, metaclass=WritesInit):
         return resample.pixel_unshuffle(input, self.downscale_factor)
 
 
+class ChannelShuffle(Module, metaclass=WritesInit):
+    """Interleaves `groups` equal runs of channels. Shapes: `(N, C, L, ...)`, kept."""
+
+    groups: int
+    channels_last: bool
+
+    def __init__(self, groups: int, *, channels_last: bool = False) -> None:
+        self.groups = require_positive("groups", groups)
+        self.channels_last = bool(channels_last)
+
+    def __call__(self, input: Array) -> Array:
+        return resample.channel_shuffle(input, self.groups, channels_last=self.channels_last)
+
+
 class Upsample(Module, metaclass=WritesInit):
     """Resizes the 1 to 3 spatial axes of `(N, C, ...)` with `functional.interpolate`.
 
@@ -178,3 +205,29 @@ class Upsample(Module, metaclass=WritesInit):
             self.recompute_scale_factor,
             channels_last=self.channels_last,
         )
+
+
+class UpsamplingNearest2d(Upsample):
+    """`Upsample(mode="nearest")`. Shapes: `(N, C, H, W) -> (N, C, H', W')`."""
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: resample.Factor | None = None,
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__(size, scale_factor, "nearest", channels_last=channels_last)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """`Upsample(mode="bilinear", align_corners=True)`. Shapes: `(N, C, H, W) -> (N, C, H', W')`."""
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        scale_factor: resample.Factor | None = None,
+        *,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__(size, scale_factor, "bilinear", True, channels_last=channels_last)

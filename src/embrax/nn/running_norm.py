@@ -1,6 +1,8 @@
 """BatchNorm and InstanceNorm: the norms that can keep running statistics."""
 
-from typing import ClassVar
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,8 +13,10 @@ from embrax.core.blame import blame
 from embrax.core.checks import require_features, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import buffer, param
+from embrax.core.infer import Unsized, plain_class
 from embrax.core.lazy import lazy
 from embrax.core.module import Module, WritesInit
+from embrax.core.node import N
 from embrax.core.replicas import across_replicas
 from embrax.core.scope import is_frozen, write_buffer
 from embrax.nn import init
@@ -62,15 +66,21 @@ class _RunningNorm(Module, metaclass=WritesInit):
 
     def __call__(self, input: Array) -> Array:
         input = as_array(input)
-        if input.ndim not in self._ranks:
-            ranks = " or ".join(map(str, self._ranks))
+        require_features(self, input, self.num_features, self._channel_axis(input))
+        if self._is_unbatched(input):
+            return self._normalize(input[None])[0]
+        return self._normalize(input)
+
+    def _is_unbatched(self, input: Array) -> bool:
+        return self._per_instance and input.ndim == self._ranks[0]
+
+    def _channel_axis(self, input: Array) -> int:
+        if (self._ranks and input.ndim not in self._ranks) or input.ndim < 2:
+            ranks = " or ".join(map(str, self._ranks)) or "at least 2"
             raise blame(
                 self, ShapeError, f"takes an input with {ranks} axes, but got shape {input.shape}."
             )
-        unbatched = self._per_instance and input.ndim == self._ranks[0]
-        axis = -1 if self.channels_last else 0 if unbatched else 1
-        require_features(self, input, self.num_features, axis)
-        return self._normalize(input[None])[0] if unbatched else self._normalize(input)
+        return -1 if self.channels_last else 0 if self._is_unbatched(input) else 1
 
     def _normalize(self, input: Array) -> Array:
         settings = self.weight, self.bias, self.eps, self.channels_last
@@ -148,6 +158,47 @@ class BatchNorm3d(_BatchNorm):
     _ranks = (5,)
 
 
+class SyncBatchNorm(_BatchNorm):
+    """`BatchNorm1d` for any rank. Every BatchNorm already uses the statistics of all replicas.
+
+    Shapes: `(N, C, ...)`, kept.
+    """
+
+    _ranks = ()
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: None = None,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+        channels_last: bool = False,
+    ) -> None:
+        _require_no_group(process_group)
+        settings = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*settings, bias=bias, channels_last=channels_last)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: N, process_group: None = None) -> N:
+        """Returns `module` as it is, since its BatchNorms sync already."""
+        _require_no_group(process_group)
+        return module
+
+
+def _require_no_group(process_group: object) -> None:
+    if process_group is not None:
+        raise ConfigError(
+            f"process_group must be None, but got {process_group!r}. Statistics are shared over "
+            "the axis ex.REPLICA_AXIS, so give that name to the devices that should share them."
+        )
+
+
 class _InstanceNorm(_RunningNorm):
     _per_instance = True
 
@@ -197,3 +248,62 @@ class InstanceNorm3d(_InstanceNorm):
     """`InstanceNorm1d` for volumes. Shapes: `(N, C, D, H, W)` or `(C, D, H, W)`, kept."""
 
     _ranks = (4, 5)
+
+
+class _LazyNorm(Unsized, _RunningNorm):
+    """Finds a norm's `num_features`."""
+
+    def __init__(
+        self,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Placement = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+        channels_last: bool = False,
+    ) -> None:
+        settings = eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(1, *settings, bias=bias, channels_last=channels_last)
+        self.num_features = 0
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            if (held := getattr(self, name)) is not None:
+                setattr(self, name, dataclasses.replace(held, drawn_shape=(None,)))
+
+    def _size_from_input(self, input: Array) -> int:
+        input = as_array(input)
+        return input.shape[self._channel_axis(input)]
+
+    def _size_from_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+        return next((shape[0] for shape in shapes.values() if len(shape) == 1), None)
+
+    def _sized(self, size: int) -> Any:
+        settings = size, self.eps, self.momentum, self.affine, self.track_running_stats
+        has_bias = self.bias is not None
+        return plain_class(self)(*settings, bias=has_bias, channels_last=self.channels_last)
+
+
+class LazyBatchNorm1d(_LazyNorm, BatchNorm1d):
+    """Becomes a `BatchNorm1d` once `init` or `load` has found its `num_features`."""
+
+
+class LazyBatchNorm2d(_LazyNorm, BatchNorm2d):
+    """Becomes a `BatchNorm2d` once `init` or `load` has found its `num_features`."""
+
+
+class LazyBatchNorm3d(_LazyNorm, BatchNorm3d):
+    """Becomes a `BatchNorm3d` once `init` or `load` has found its `num_features`."""
+
+
+class LazyInstanceNorm1d(_LazyNorm, InstanceNorm1d):
+    """Becomes an `InstanceNorm1d` once `init` or `load` has found its `num_features`."""
+
+
+class LazyInstanceNorm2d(_LazyNorm, InstanceNorm2d):
+    """Becomes an `InstanceNorm2d` once `init` or `load` has found its `num_features`."""
+
+
+class LazyInstanceNorm3d(_LazyNorm, InstanceNorm3d):
+    """Becomes an `InstanceNorm3d` once `init` or `load` has found its `num_features`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 import embrax as ex
 from embrax import nn
+from embrax.nn import functional as F
 from embrax.testing import Case, ErrorCase
 
 # Both sides of every kink, and none of them.
@@ -59,6 +60,14 @@ CASES = [
     case(nn.Tanhshrink, lambda x: x - np.tanh(x)),
     case(nn.Threshold, lambda x: np.where(x > 0.5, x, -3), 0.5, -3.0),
     Case(
+        "RReLU",
+        partial(nn.RReLU, 0.1, 0.5),
+        (X,),
+        lambda _, x: np.maximum(x, 0.3 * x),
+        modes_differ=True,
+        random=True,
+    ),
+    Case(
         "PReLU",
         partial(nn.PReLU, 3),
         (IMAGES,),
@@ -79,6 +88,15 @@ ERRORS = [
         r"PReLU.*3 channels.*\(2,\)",
     ),
     ErrorCase("ReLU-complex", lambda: nn.ReLU()(X * 1j), ex.ShapeError, "real numbers"),
+    ErrorCase("RReLU-order", partial(nn.RReLU, 0.5, 0.1), ex.ConfigError, "got 0.5 and 0.1"),
+    ErrorCase("rrelu-key", partial(F.rrelu, X, training=True), ex.ConfigError, "Pass rng="),
+    ErrorCase("gumbel_softmax-key", partial(F.gumbel_softmax, X), ex.ConfigError, "Pass rng="),
+    ErrorCase(
+        "gumbel_softmax-tau",
+        lambda: F.gumbel_softmax(X, 0, rng=jax.random.key(0)),
+        ex.ConfigError,
+        "hard=True",
+    ),
     ErrorCase("Softmax-dim", lambda: nn.Softmax(2)(X), ex.ShapeError, "-2 to 1.*got 2"),
     ErrorCase("Softmax2d-rank", lambda: nn.Softmax2d()(X), ex.ShapeError, r"3 or 4.*\(2, 4\)"),
     ErrorCase("Softplus-beta", partial(nn.Softplus, 0), ex.ConfigError, "beta must not be 0"),

@@ -38,6 +38,18 @@ CASES = [
     Case("Bilinear", partial(nn.Bilinear, 3, 4, 2), (X, Y), bilinear),
     Case("CosineSimilarity", partial(nn.CosineSimilarity, -1), (X, Z), cosine),
     Case(
+        "PairwiseDistance",
+        partial(nn.PairwiseDistance, 3, 0.1),
+        (X, Z),
+        lambda _, x, y: np.linalg.norm(x - y + 0.1, 3, -1),
+    ),
+    Case(
+        "EmbeddingBag",
+        partial(nn.EmbeddingBag, 4, 2),
+        (np.array([3, 0, 3, 1]), np.array([0, 3])),
+        lambda m, x, starts: np.stack([m.weight[bag].mean(0) for bag in np.split(x, starts[1:])]),
+    ),
+    Case(
         "Embedding",
         partial(nn.Embedding, 5, 3, padding_idx=1),
         (np.array([[0, 4, 2], [2, 3, 0]]),),
@@ -47,6 +59,8 @@ CASES = [
     dropout(nn.Dropout1d, 3, 4, 2),
     dropout(nn.Dropout2d, 3, 4, 1, 2),
     dropout(nn.Dropout3d, 3, 4, 1, 2, 1),
+    dropout(nn.AlphaDropout, 3, 4),
+    dropout(nn.FeatureAlphaDropout, 3, 4, 2),
 ]
 
 
@@ -63,7 +77,21 @@ def bad_setting(name, run, match):
     return ErrorCase(name, run, ex.ConfigError, match)
 
 
+BAGS, BAG = nn.EmbeddingBag(5, 3, mode="sum"), np.arange(4)
+
 ERRORS = [
+    bad_input("EmbeddingBag-no-offsets", called(BAGS, BAG), r"\(4,\) without offsets"),
+    bad_input("EmbeddingBag-both", called(BAGS, BAG[None], BAG), r"\(1, 4\) and offsets"),
+    bad_input("EmbeddingBag-lengths", called(BAGS, BAG, np.array([2, 2])), "not its length"),
+    bad_input("EmbeddingBag-falling", called(BAGS, BAG, np.array([0, 3, 2])), "never fall"),
+    bad_input("EmbeddingBag-beyond", called(BAGS, BAG, np.array([0, 5])), "exceed the 4"),
+    bad_input("EmbeddingBag-shares", called(BAGS, BAG, BAG, np.ones(1)), r"shape \(4,\)"),
+    bad_setting("EmbeddingBag-mean", called(nn.EmbeddingBag(5, 3), BAG, BAG, BAG), "mode='sum'"),
+    bad_setting("EmbeddingBag-mode", partial(nn.EmbeddingBag, 5, 3, mode="min"), "'max'.*'min'"),
+    bad_input("FeatureAlphaDropout-rank", called(nn.FeatureAlphaDropout(), Z[0]), "at least 2"),
+    bad_input("PairwiseDistance-shapes", called(nn.PairwiseDistance(), X, Y), "broadcast"),
+    bad_input("pdist-rank", partial(F.pdist, X), r"matrix.*\(2, 2, 3\)"),
+    bad_setting("pdist-p", partial(F.pdist, Z, -1), "at least 0"),
     bad_input("Linear-features", called(nn.Linear(4, 2), X), r"4 input.*\(2, 2, 3\)"),
     bad_input("Bilinear-features", called(nn.Bilinear(4, 3, 2), X, Y), r"Bilinear.*\(2, 4, 3\)"),
     bad_input("Bilinear-batches", called(nn.Bilinear(3, 4, 2), Z, Y), "same leading axes"),

@@ -47,6 +47,31 @@ def case(layer, shape, batch_axes, tracks=True, **options):
     return Case(layer.__name__, make, (sample(*shape),), reference, modes_differ=tracks)
 
 
+class LazyNorms(ex.Module):
+    """Each becomes a class that has a case of its own, so one case serves them all."""
+
+    batch1: nn.LazyBatchNorm1d
+    batch2: nn.LazyBatchNorm2d
+    batch3: nn.LazyBatchNorm3d
+    instance1: nn.LazyInstanceNorm1d
+    instance2: nn.LazyInstanceNorm2d
+    instance3: nn.LazyInstanceNorm3d
+
+    def __call__(self, x):
+        return [layer(x.reshape(shape)) for layer, shape, _ in lazy_calls(self, x)]
+
+
+def lazy_calls(m, x):
+    for kind, axes in (("batch", (0,)), ("instance", ())):
+        for dims in (1, 2, 3):
+            yield getattr(m, f"{kind}{dims}"), x.shape + (1,) * (dims - 1), axes
+
+
+def lazy_norms():
+    layers = LazyNorms.__annotations__.values()
+    return LazyNorms(*(layer(affine=False, track_running_stats=False) for layer in layers))
+
+
 CASES = [
     case(nn.BatchNorm1d, (4, 3), (0,), momentum=None),
     case(nn.BatchNorm2d, (2, 3, 2, 2), (0,)),
@@ -54,6 +79,13 @@ CASES = [
     case(nn.InstanceNorm1d, (2, 3, 4), (), tracks=False),
     case(nn.InstanceNorm2d, (2, 3, 2, 2), (), affine=True),
     case(nn.InstanceNorm3d, (2, 3, 2, 1, 2), (), tracks=False, affine=True),
+    case(nn.SyncBatchNorm, (4, 2), (0,), affine=False),
+    Case(
+        "LazyNorms",
+        lazy_norms,
+        (sample(2, 2, 3),),
+        lambda m, x: [channel_norm(axes, f, x.reshape(to)) for f, to, axes in lazy_calls(m, x)],
+    ),
     Case("GroupNorm", partial(nn.GroupNorm, 2, 6), (sample(2, 6, 2),), group_norm),
     Case(
         "LayerNorm",
@@ -94,6 +126,13 @@ ERRORS = [
     bad_input("BatchNorm2d-channels", called(nn.BatchNorm2d(1), 2, 3, 1, 1), r"1 input.*\(2, 3"),
     bad_input("InstanceNorm1d-channels", called(nn.InstanceNorm1d(3), 2, 3), "3 input.*axis 0"),
     bad_input("InstanceNorm1d-one-value", called(nn.InstanceNorm1d(3), 2, 3, 1), "more than 1"),
+    bad_input("SyncBatchNorm-rank", called(nn.SyncBatchNorm(3), 3), "at least 2 axes"),
+    bad_input(
+        "LazyBatchNorm2d-rank",
+        lambda: nn.LazyBatchNorm2d().init(jax.random.key(0), sample(2, 3)),
+        r"4 axes.*\(2, 3\)",
+    ),
+    bad_setting("SyncBatchNorm-group", partial(nn.SyncBatchNorm, 3, process_group=1), "REPLICA"),
     bad_input("GroupNorm-rank", called(nn.GroupNorm(1, 3), 3), r"at least 2 axes.*\(3,\)"),
     bad_input("GroupNorm-channels", called(nn.GroupNorm(1, 2, affine=False), 2, 4), "2 input"),
     bad_input("LayerNorm-shape", called(nn.LayerNorm(8), 2, 7), r"LayerNorm.*\(8,\).*\(2, 7\)"),

@@ -47,6 +47,14 @@ def bilinear(module, x):
     return x
 
 
+class Upsamplings(ex.Module):
+    nearest: nn.UpsamplingNearest2d
+    bilinear: nn.UpsamplingBilinear2d
+
+    def __call__(self, x):
+        return self.nearest(x), self.bilinear(x)
+
+
 CASES = [
     *(pad_case(kind, dims) for kind in ("Constant", "Zero", *STYLES) for dims in (1, 2, 3)),
     Case("Identity", partial(nn.Identity, 4, unused=True), (normal(2, 3),), lambda _, x: x),
@@ -61,6 +69,18 @@ CASES = [
     Case("PixelUnshuffle", partial(nn.PixelUnshuffle, 2), (normal(2, 2, 2, 4),), unshuffled),
     Case(
         "Upsample", partial(nn.Upsample, (3, 5), mode="bilinear"), (normal(2, 2, 4, 3),), bilinear
+    ),
+    Case(
+        "Upsampling2d",
+        partial(Upsamplings, nn.UpsamplingNearest2d((1, 4)), nn.UpsamplingBilinear2d((1, 4))),
+        (normal(1, 2, 1, 2),),
+        lambda _, x: (x.repeat(2, -1), x @ [[3, 2, 1, 0], [0, 1, 2, 3]] / 3),
+    ),
+    Case(
+        "ChannelShuffle",
+        partial(nn.ChannelShuffle, 2),
+        (normal(1, 6, 2),),
+        lambda _, x: x[:, [0, 3, 1, 4, 2, 5]],
     ),
 ]
 
@@ -94,6 +114,7 @@ ERRORS = [
         ("Unflatten-size", partial(nn.Unflatten(2, (2, -1)), row), r"size 3, into \(2, -1\)"),
         ("PixelShuffle-channels", partial(nn.PixelShuffle(2), image), "C divisible by 4"),
         ("PixelUnshuffle-size", partial(nn.PixelUnshuffle(2), image), "downscale_factor=2"),
+        ("ChannelShuffle-groups", partial(nn.ChannelShuffle(2), image), "divide the 1 channels"),
         ("Upsample-rank", partial(nn.Upsample(2, mode="bilinear"), row), "takes a 4-D input"),
         ("Upsample-sizes", partial(nn.Upsample((2,)), image), "each of the 2 spatial axes"),
         ("Upsample-nothing", partial(nn.Upsample(scale_factor=0.1), row), "leaves nothing"),

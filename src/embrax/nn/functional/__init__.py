@@ -3,6 +3,7 @@
 from embrax.nn.functional.activations import *  # noqa: F403
 from embrax.nn.functional.affine import *  # noqa: F403
 from embrax.nn.functional.attention import *  # noqa: F403
+from embrax.nn.functional.bags import *  # noqa: F403
 from embrax.nn.functional.convolution import *  # noqa: F403
 from embrax.nn.functional.dropouts import *  # noqa: F403
 from embrax.nn.functional.embeddings import *  # noqa: F403

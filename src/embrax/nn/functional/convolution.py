@@ -20,6 +20,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_tbc",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
@@ -264,3 +265,14 @@ def conv_transpose3d(
     return conv_transpose(
         3, input, weight, bias, stride, padding, output_padding, groups, dilation, channels_last
     )
+
+
+def conv_tbc(input: Array, weight: Array, bias: Array, pad: int = 0) -> Array:
+    """`conv1d` with time first. Shapes: `(L, N, C), (k, C, C'), (C',) -> (L', N, C')`."""
+    input, weight = as_array(input), as_array(weight, "weight")
+    if input.ndim != 3 or weight.ndim != 3 or input.shape[2] != weight.shape[1]:
+        raise ShapeError(
+            "conv_tbc takes an input (L, N, C) and a weight (k, C, C'), "
+            f"but got {input.shape} and {weight.shape}."
+        )
+    return conv1d(input.swapaxes(0, 1), weight.T, bias, 1, pad, channels_last=True).swapaxes(0, 1)

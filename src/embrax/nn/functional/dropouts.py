@@ -8,12 +8,27 @@ from embrax.core.checks import require_probability
 from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.random import as_key
 from embrax.nn.functional.masks import keep_mask
+from embrax.nn.functional.moments import channel_axis
 
-__all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
+__all__ = [
+    "alpha_dropout",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "feature_alpha_dropout",
+]
+
+_SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
 
 def _drop(
-    input: Array, mask_shape: tuple[int, ...], p: float, training: bool, rng: Array | None
+    input: Array,
+    mask_shape: tuple[int, ...],
+    p: float,
+    training: bool,
+    rng: Array | None,
+    is_alpha: bool = False,
 ) -> Array:
     p = require_probability("p", p)
     if not training or p == 0:
@@ -26,6 +41,10 @@ def _drop(
     if not jnp.issubdtype(input.dtype, jnp.inexact):
         raise ShapeError(f"Dropout takes a floating input, but got dtype {input.dtype}.")
     x, keep = widen(input), keep_mask(as_key(rng), mask_shape, p)
+    if is_alpha and p < 1:
+        shrink = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+        dropped = x * keep + jnp.where(keep, 0, x.dtype.type(_SELU_FLOOR))
+        return ((dropped - p * _SELU_FLOOR) * shrink).astype(input.dtype)
     scale = x.dtype.type(1 / (1 - p) if p < 1 else 0)
     # A product, so that a dropped NaN still shows.
     return (x * jnp.where(keep, scale, 0)).astype(input.dtype)
@@ -102,3 +121,32 @@ def dropout3d(
 ) -> Array:
     """`dropout` of whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`."""
     return drop_channels(input, 3, p, training, rng, channels_last)
+
+
+def alpha_dropout(
+    input: Array,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    rng: Array | None = None,
+) -> Array:
+    """Dropout to the floor of `selu`, then the map that restores mean 0 and variance 1."""
+    input = as_array(input)
+    return _drop(input, input.shape, p, training, rng, is_alpha=True)
+
+
+def feature_alpha_dropout(
+    input: Array,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    rng: Array | None = None,
+    channels_last: bool = False,
+) -> Array:
+    """`alpha_dropout` of whole channels of `(N, C, ...)`."""
+    input = as_array(input)
+    axes = 0, channel_axis(input, channels_last, 2)
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(input.shape))
+    return _drop(input, shape, p, training, rng, is_alpha=True)

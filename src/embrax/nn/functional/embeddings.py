@@ -19,7 +19,7 @@ from embrax.nn.functional.vectors import vector_norm
 __all__ = ["embedding", "one_hot"]
 
 
-def _integers(value: Any, name: str) -> Any:
+def as_integers(value: Any, name: str) -> Any:
     """`value` as a JAX or NumPy array of integers, none of them narrowed yet."""
     if not isinstance(value, jax.Array):
         value = (
@@ -30,9 +30,9 @@ def _integers(value: Any, name: str) -> Any:
     return value
 
 
-def _indices(value: Any, size: int, name: str) -> Array:
+def as_indices(value: Any, size: int, name: str) -> Array:
     """Indices into `size` rows. One out of range is an error, or if traced becomes `size`."""
-    value = _integers(value, name)
+    value = as_integers(value, name)
     if not is_traced(value):
         is_split = isinstance(value, jax.Array) and not value.is_fully_addressable
         for part in [shard.data for shard in value.addressable_shards] if is_split else [value]:
@@ -119,7 +119,7 @@ def embedding(
     if weight.ndim != 2 or not len(weight):
         raise ShapeError(f"weight must be a matrix with rows, but got shape {weight.shape}.")
     padding_idx = check_options(len(weight), padding_idx, max_norm, norm_type, sparse)
-    indices = _indices(input, len(weight), "input")
+    indices = as_indices(input, len(weight), "input")
     rows = (_half_rows if is_half(weight) else _rows)(weight, indices)
     if max_norm is not None or scale_grad_by_freq:
         rows = widen(rows)
@@ -145,13 +145,13 @@ def one_hot(tensor: Array, num_classes: int = -1) -> Array:
     Array([[0, 0, 1],
            [1, 0, 0]], dtype=int32)
     """
-    tensor = _integers(tensor, "tensor")
+    tensor = as_integers(tensor, "tensor")
     if num_classes == -1:
         if is_traced(tensor) or not tensor.size:
             raise ConfigError(
                 "one_hot cannot infer num_classes from traced or empty indices. Pass num_classes."
             )
         num_classes = max(int(np.asarray(tensor).max()), 0) + 1
-    indices = _indices(tensor, require_positive("num_classes", num_classes), "tensor")
+    indices = as_indices(tensor, require_positive("num_classes", num_classes), "tensor")
     rows = jax.nn.one_hot(indices, num_classes, dtype=jax.dtypes.canonicalize_dtype(np.int64))
     return jnp.where((indices == num_classes)[..., None], np.iinfo(rows.dtype).min, rows)

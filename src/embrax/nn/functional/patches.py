@@ -63,7 +63,7 @@ def fold(
     return image.reshape(lead + sizes)
 
 
-def _max_unpool(
+def max_unpool(
     dims: int,
     input: Array,
     indices: Array,
@@ -112,7 +112,7 @@ def max_unpool1d(
     output_size: Sequence[int] | None = None,
 ) -> Array:
     """Puts the maxima of `max_pool1d` back at their `indices`, with zeros between."""
-    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
+    return max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
 def max_unpool2d(
@@ -124,7 +124,7 @@ def max_unpool2d(
     output_size: Sequence[int] | None = None,
 ) -> Array:
     """Puts the maxima of `max_pool2d` back at their `indices`, with zeros between."""
-    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
+    return max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
 def max_unpool3d(
@@ -136,4 +136,4 @@ def max_unpool3d(
     output_size: Sequence[int] | None = None,
 ) -> Array:
     """Puts the maxima of `max_pool3d` back at their `indices`, with zeros between."""
-    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
+    return max_unpool(3, input, indices, kernel_size, stride, padding, output_size)

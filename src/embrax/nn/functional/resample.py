@@ -1,4 +1,4 @@
-"""Changing the resolution: interpolation, and trading channels for space."""
+"""Changing the resolution: interpolation, and moving channels about."""
 
 import functools
 import math
@@ -16,10 +16,11 @@ from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.kernels.window import Ints, sizes_of, spread
 from embrax.nn.functional import resample_tables as tables
+from embrax.nn.functional.moments import channel_axis
 from embrax.nn.functional.pools import adaptive_avg_pool
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes, per_axis, spatial_axes
 
-__all__ = ["interpolate", "pixel_shuffle", "pixel_unshuffle"]
+__all__ = ["channel_shuffle", "interpolate", "pixel_shuffle", "pixel_unshuffle"]
 
 Factor: TypeAlias = float | Sequence[float]
 
@@ -186,3 +187,17 @@ def pixel_unshuffle(input: Array, downscale_factor: int) -> Array:
     blocks = input.reshape(*lead, channels, height // r, r, width // r, r)
     blocks = jnp.moveaxis(blocks, (-3, -1), (-4, -3))
     return blocks.reshape(*lead, channels * r * r, height // r, width // r)
+
+
+def channel_shuffle(input: Array, groups: int, *, channels_last: bool = False) -> Array:
+    """Interleaves `groups` equal runs of channels. Shapes: `(N, C, L, ...)`, kept.
+
+    >>> channel_shuffle(jnp.arange(6).reshape(1, 6, 1), 2).ravel()
+    Array([0, 3, 1, 4, 2, 5], dtype=int32)
+    """
+    input, groups = as_array(input), require_positive("groups", groups)
+    axis, shape = channel_axis(input, channels_last, 3), input.shape
+    if shape[axis] % groups:
+        raise ShapeError(f"groups={groups} must divide the {shape[axis]} channels of {shape}.")
+    runs = input.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+    return runs.swapaxes(axis, axis + 1).reshape(shape)

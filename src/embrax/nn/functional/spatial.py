@@ -38,6 +38,12 @@ def as_sizes(name: str, value: Any, dims: int, minimum: int = 1) -> Ints:
     return tuple(map(int, items))
 
 
+def as_given(size: Size) -> Size:
+    """A checked setting in plain ints. As in PyTorch, a lone number stays one."""
+    sizes = tuple(map(int, per_axis(size, 1)))
+    return sizes if np.iterable(size) else sizes[0]
+
+
 def spatial_axes(input: Array, dims: int, channels_last: bool = False) -> Ints:
     """The spatial axes of a batched or unbatched input, after checking its shape."""
     names = {1: "L", 2: "H, W", 3: "D, H, W"}[dims]

@@ -1,6 +1,7 @@
 """Losses, as modules that hold their settings."""
 
 from embrax.nn.functional.losses.fused import LinearCrossEntropyOptions
+from embrax.nn.loss.adaptive import AdaptiveLogSoftmaxWithLoss
 from embrax.nn.loss.binary import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -33,6 +34,7 @@ from embrax.nn.loss.regression import (
 )
 
 __all__ = [
+    "AdaptiveLogSoftmaxWithLoss",
     "BCELoss",
     "BCEWithLogitsLoss",
     "CTCLoss",

@@ -1,5 +1,6 @@
 """Pools: max, average, LP, adaptive and fractional."""
 
+from embrax.nn.patches import MaxUnpool1d, MaxUnpool2d, MaxUnpool3d
 from embrax.nn.pooling.sized import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -40,4 +41,7 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
 ]

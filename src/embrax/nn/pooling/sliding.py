@@ -2,20 +2,13 @@
 
 from typing import ClassVar, Literal, overload
 
-import numpy as np
 from jax import Array
 
 from embrax.core.module import Module, WritesInit
 from embrax.nn.functional import pools
 from embrax.nn.functional.pools import Maxima
-from embrax.nn.functional.spatial import Size, per_axis
+from embrax.nn.functional.spatial import Size, as_given
 from embrax.nn.results import Generic, Indices
-
-
-def _as_given(size: Size) -> Size:
-    """A checked setting in plain ints. As in PyTorch, a lone number stays one."""
-    sizes = tuple(map(int, per_axis(size, 1)))
-    return sizes if np.iterable(size) else sizes[0]
 
 
 class _Sliding(Module, metaclass=WritesInit):
@@ -29,8 +22,8 @@ class _Sliding(Module, metaclass=WritesInit):
     def _configure(
         self, kernel_size: Size, stride: Size | None, ceil_mode: bool, channels_last: bool
     ) -> None:
-        self.kernel_size = _as_given(kernel_size)
-        self.stride = self.kernel_size if stride is None else _as_given(stride)
+        self.kernel_size = as_given(kernel_size)
+        self.stride = self.kernel_size if stride is None else as_given(stride)
         self.ceil_mode = bool(ceil_mode)
         self.channels_last = bool(channels_last)
 
@@ -53,8 +46,8 @@ class _MaxPool(_Sliding, Generic[Indices]):
     ) -> None:
         pools.pool_settings(self._dims, kernel_size, stride, padding, dilation)
         self._configure(kernel_size, stride, ceil_mode, channels_last)
-        self.padding = _as_given(padding)
-        self.dilation = _as_given(dilation)
+        self.padding = as_given(padding)
+        self.dilation = as_given(dilation)
         self.return_indices = bool(return_indices)
 
     @overload
@@ -84,7 +77,7 @@ class _AvgPool(_Sliding):
     ) -> None:
         pools.pool_settings(self._dims, kernel_size, stride, padding)
         self._configure(kernel_size, stride, ceil_mode, channels_last)
-        self.padding = _as_given(padding)
+        self.padding = as_given(padding)
         self.count_include_pad = bool(count_include_pad)
         self.divisor_override = pools.require_divisor(divisor_override)
 
