@@ -84,7 +84,7 @@ def _sample(image: Array, grid: Array, mode: str, padding_mode: str, align_corne
         _taps(grid[..., -1 - axis], size, mode, padding_mode, align_corners)
         for axis, size in enumerate(sizes)
     ]
-    read = jax.vmap(lambda rows, places: jnp.take(rows, places, 0, mode="clip"))
+    read = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
     output = jnp.zeros((*grid.shape[:-1], channels), image.dtype)
     for corner in itertools.product(*axes):
         place, share, is_inside = jnp.int32(0), jnp.ones((), grid.dtype), jnp.bool_(True)

@@ -133,7 +133,7 @@ def _refuse_init(layer: Node, /, *args: Any, **kwargs: Any) -> None:
 
 
 @functools.cache
-def _picklable(metaclass: type) -> Any:
+def _picklable(metaclass: Any) -> Any:
     """A metaclass whose classes pickle as their recipe, since no import would find them."""
     derived = type(metaclass.__name__, (metaclass,), {})
     copyreg.pickle(derived, lambda cls: (derived_class, origin(cls)))
@@ -157,7 +157,8 @@ def derived_class(base: Any, forms: tuple[Form, ...]) -> Any:
             hints |= dict.fromkeys(names, Array)
             body |= {name: declare() for name in names}
     name = "Parametrized" * any(form.is_nested for form in forms) + base.__name__
-    cls = _picklable(type(base))(name, (base,), body)
+    metaclass: Any = type(base)
+    cls = _picklable(metaclass)(name, (base,), body)
     # These come after the declaration, which would replace the first and wrap the second again.
     if any(form.name not in roles_of(base) for form in forms):
         inline = inline_field(base)
