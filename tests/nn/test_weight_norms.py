@@ -85,15 +85,17 @@ def test_a_model_trains_alike_on_one_device_and_several_and_resumes(tmp_path):
         return nn.Sequential(nn.Stack(blocks), parametrizations.weight_norm(nn.Linear(3, 3)))
 
     model, batch = build().init(KEY), examples(8)
+    model = ex.replace(model, {f"0.{i}.weight_u": np.eye(3, dtype="f4")[i] for i in range(2)})
     results = []
     for options in ({}, {"strategy": ex.Synchronous()}):
         step = ex.make_train_step(classify, **options)
         state, first = step(new_state(model, optax.sgd(0.2)), batch)
+        for old, new in zip(jax.device_get(model[0]), state.model[0], strict=True):
+            u = old.weight_orig @ old.weight_orig.T @ old.weight_u
+            assert_close(new.weight_u, u / np.linalg.norm(u))
         state, last = run_steps(step, state, [batch] * 20)
         assert last["loss"] < 0.9 * first["loss"]
         results.append(ex.to_record(state.model))
     assert_close(*results, 1e-4)
-    for block in state.model[0]:
-        assert largest_singular_value(block.weight) == pytest.approx(1, abs=0.05)
     ex.save(state.model, tmp_path / "net.safetensors")
     assert_close(ex.load(build(), tmp_path / "net.safetensors").eval()(X), state.model.eval()(X))
