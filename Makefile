@@ -46,6 +46,7 @@ bench-gpu: $(VENV)/.with-bench
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.sweep && $(BIN)/python -m benchmarks.real_size)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.language)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "embrax needs Python 3.11 or later. Name one: make PYTHON=python3.11")'

@@ -146,15 +146,5 @@ PARTS = {
 }
 
 
-def main():
-    print(timing.machine(), "\n")
-    for part in [name for name in sys.argv[1:] if name != "--eager"] or PARTS:
-        times = timing.interleaved(PARTS[part](), rounds=7, least=1)
-        rows = [
-            (k, timing.milliseconds(x), timing.ratio(x, times["embrax"])) for k, x in times.items()
-        ]
-        timing.print_table((part, "ms", "embrax's speed-up"), *rows)
-
-
 if __name__ == "__main__":
-    main()
+    timing.compare({x: PARTS[x] for x in [x for x in sys.argv[1:] if x != "--eager"] or PARTS})

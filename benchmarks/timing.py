@@ -51,6 +51,15 @@ def interleaved(contestants, rounds=9, seconds=0.3, least=2):
     return times
 
 
+def compare(parts, rounds=7):
+    """Prints a table for each part, which is a function that gives its contestants."""
+    print(machine(), "\n")
+    for part, contestants in parts.items():
+        times = interleaved(contestants(), rounds=rounds, least=1)
+        rows = [(name, milliseconds(x), ratio(x, times["embrax"])) for name, x in times.items()]
+        print_table((part, "ms", "embrax's speed-up"), *rows)
+
+
 def ratio(numerators, denominators):
     """The median of the rounds' ratios, with their quartiles."""
     low, middle, high = np.percentile(np.divide(numerators, denominators), [25, 50, 75])

@@ -98,7 +98,7 @@ def test_cached_generation_equals_recomputing_and_compiles_once(model, monkeypat
     expected = [[*row, *greedy(row, 11)] for row in IDS]
     assert len(set(expected[0][5:] + expected[1][5:])) > 2
     assert model.train().generate(IDS, 11).tolist() == expected
-    monkeypatch.setattr(GPT2, "extend", None)  # A second trace would fail.
+    monkeypatch.setattr(GPT2, "decode", None)  # A second trace would fail.
     assert model.generate(IDS[:, :2], 3).tolist() == [[*x, *greedy(x, 3)] for x in IDS[:, :2]]
     assert model.generate(IDS, 0).tolist() == IDS.tolist()
     new = model.generate(PADDED, 6, attention_mask=MASK).tolist()

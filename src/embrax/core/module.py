@@ -30,7 +30,7 @@ from embrax.core.paths import stable_hash
 from embrax.core.processes import exchange
 from embrax.core.random import as_key, fold_in
 from embrax.core.read import read_field
-from embrax.core.static import make_exportable
+from embrax.core.static import Static, make_exportable
 from embrax.core.summary import render
 from embrax.core.tie import tie, with_borrowed_ties
 from embrax.core.tracing import is_traced
@@ -219,6 +219,20 @@ class Module(Node, metaclass=_ModuleMeta):
     def eval(self) -> Self:
         """A copy in evaluation mode: no dropout, and BatchNorm uses its running statistics."""
         return self.train(False)
+
+    def __setstate__(self, state: Any) -> None:
+        """A pickle from before the class gained a setting gets that setting's default."""
+        self.__dict__.update(state)
+        if (layout := state.get("_layout")) and len(self._roles) > len(
+            {*layout.names, *layout.statics}
+        ):
+            statics = {
+                x.name: layout.statics.get(x.name) or Static(x.default)
+                for x in dataclasses.fields(self)
+                if x.name in layout.statics
+                or (x.name not in layout.names and x.default is not dataclasses.MISSING)
+            }
+            self.__dict__["_layout"] = dataclasses.replace(layout, statics=statics)
 
     def __repr__(self) -> str:
         return render(self) if "_layout" in self.__dict__ else f"{type(self).__name__}(...)"

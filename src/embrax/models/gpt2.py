@@ -1,37 +1,25 @@
 """The GPT-2 language model, with the names that transformers gives its layers."""
 
-import contextlib
 import math
-import os
-import re
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self, overload
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 import embrax as ex
 from embrax import nn
-from embrax.models.generation import Cache, check_tokens, generate, positions_of
-from embrax.models.pretrained import Pretrained, prepare, unwrapping
+from embrax.core.errors import warn
+from embrax.models import parts
+from embrax.models.generation.settings import HONOURED, read_generation_config, unsupported
+from embrax.models.hub.model import Reading, Writing, renamed
+from embrax.models.hub.source import Pretrained
+from embrax.models.language import Caches, LanguageModel, Layout, through_blocks
 from embrax.nn import functional as F
 
 _STD = 0.02
 _GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
-
-
-def _linear(inputs: int, outputs: int, std: float = _STD) -> nn.Linear:
-    weight = ex.lazy((outputs, inputs), nn.init.normal(std=std))
-    bias = ex.lazy((outputs,), nn.init.zeros())
-    return ex.replace(nn.Linear(inputs, outputs), {"weight": weight, "bias": bias})
-
-
-def _embedding(rows: int, width: int) -> nn.Embedding:
-    weight = ex.lazy((rows, width), nn.init.normal(std=_STD))
-    return ex.replace(nn.Embedding(rows, width), {"weight": weight})
+_TRANSPOSED = ("h.*.c_*.weight",)
 
 
 class Attention(ex.Module):
@@ -42,28 +30,19 @@ class Attention(ex.Module):
     n_head: int
     dropout: float
 
-    def __call__(self, x: Array, visible: Array | None) -> Array:
-        rate = self.dropout if self.training else 0.0
-        rng = ex.next_key(self) if rate else None
-        query, key, value = self._split(x)
-        heads = F.scaled_dot_product_attention(query, key, value, visible, rate, True, rng=rng)
-        return self._join(heads)
-
-    def extend(self, x: Array, visible: Array, cache: Cache, start: Array) -> tuple[Array, Cache]:
-        """Puts the keys and values of `x` in the cache from slot `start`, and attends to it."""
-        query, *new = self._split(x)
-        key, value = (
-            jax.lax.dynamic_update_slice_in_dim(old, part.astype(old.dtype), start, axis=2)
-            for old, part in zip(cache, new, strict=True)
+    def __call__(self, x: Array, visible: Layout | Array | None, cache: Any = None) -> Any:
+        query, key, value = (
+            parts.split_heads(y, self.n_head) for y in jnp.split(self.c_attn(x), 3, -1)
         )
-        return self._join(F.scaled_dot_product_attention(query, key, value, visible)), (key, value)
-
-    def _split(self, x: Array) -> list[Array]:
-        shape = (*x.shape[:-1], self.n_head, x.shape[-1] // self.n_head)
-        return [part.reshape(shape).swapaxes(-2, -3) for part in jnp.split(self.c_attn(x), 3, -1)]
-
-    def _join(self, heads: Array) -> Array:
-        return self.c_proj(jax.lax.collapse(heads.swapaxes(-2, -3), -2))
+        options = parts.dropping(self, self.dropout)
+        if isinstance(visible, Layout):
+            heads, cache = visible.attend(query, key, value, cache, **options)
+        else:
+            heads = F.scaled_dot_product_attention(
+                query, key, value, visible, is_causal=True, **options
+            )
+        output = self.c_proj(parts.join_heads(heads))
+        return output if cache is None else (output, cache)
 
 
 class Block(ex.Module):
@@ -75,23 +54,21 @@ class Block(ex.Module):
     mlp: nn.Sequential
     drop: nn.Dropout
 
-    def __call__(self, x: Array, visible: Array | None = None) -> Array:
-        return self._feed_forward(x + self.drop(self.attn(self.ln_1(x), visible)))
-
-    def extend(self, x: Array, visible: Array, cache: Cache, start: Array) -> tuple[Array, Cache]:
-        attended, cache = self.attn.extend(self.ln_1(x), visible, cache, start)
+    def __call__(self, x: Array, visible: Layout | Array | None = None, cache: Any = None) -> Any:
+        if cache is None:
+            return self._feed_forward(x + self.drop(self.attn(self.ln_1(x), visible)))
+        attended, cache = self.attn(self.ln_1(x), visible, cache)
         return self._feed_forward(x + self.drop(attended)), cache
 
     def _feed_forward(self, x: Array) -> Array:
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
-class GPT2(ex.Module):
+class GPT2(LanguageModel):
     """Gives the logits of the next token at each position. The defaults are GPT-2 small.
 
     `dropout` is the rate on the residual branches, and elsewhere unless `embd_dropout` or
-    `attn_dropout` is given. `attention_mask` is 1 at tokens and 0 at padding, which may be on
-    either side: positions count tokens only.
+    `attn_dropout` is given.
 
     Shapes: `(..., tokens) -> (..., tokens, vocab_size)`.
 
@@ -99,6 +76,7 @@ class GPT2(ex.Module):
     124439808
     """
 
+    model_types: ClassVar[tuple[str, ...]] = ("gpt2",)
     tensor_rules: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("h.*.c_attn", "h.*.c_fc", "wte.weight", "lm_head.weight"), 0),
         "h.*.c_proj.weight": 1,
@@ -111,6 +89,7 @@ class GPT2(ex.Module):
     ln_f: nn.LayerNorm
     lm_head: nn.Linear
     eos_token_id: int | Sequence[int] | None
+    generation_config: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -140,11 +119,12 @@ class GPT2(ex.Module):
         residual_std = _STD / math.sqrt(2 * n_layer)
 
         def block() -> Block:
-            qkv, out = _linear(n_embd, 3 * n_embd), _linear(n_embd, n_embd, residual_std)
+            qkv = parts.linear(n_embd, 3 * n_embd, _STD)
+            out = parts.linear(n_embd, n_embd, residual_std)
             mlp = {
-                "c_fc": _linear(n_embd, inner),
+                "c_fc": parts.linear(n_embd, inner, _STD),
                 "act": nn.GELU(gelu_approximation),
-                "c_proj": _linear(inner, n_embd, residual_std),
+                "c_proj": parts.linear(inner, n_embd, residual_std),
             }
             return Block(
                 ln_1=nn.LayerNorm(n_embd, layer_norm_epsilon),
@@ -154,153 +134,100 @@ class GPT2(ex.Module):
                 drop=nn.Dropout(dropout),
             )
 
-        self.wte, self.wpe = _embedding(vocab_size, n_embd), _embedding(n_positions, n_embd)
+        self.wte, self.wpe = (parts.embedding(x, n_embd, _STD) for x in (vocab_size, n_positions))
         self.drop = nn.Dropout(dropout if embd_dropout is None else embd_dropout)
         self.h = nn.Stack(block() for _ in range(n_layer))
         self.ln_f = nn.LayerNorm(n_embd, layer_norm_epsilon)
-        self.lm_head = ex.replace(_linear(n_embd, vocab_size), {"bias": None})
+        self.lm_head = parts.linear(n_embd, vocab_size, _STD, bias=False)
         self.eos_token_id = eos_token_id
         if tie_word_embeddings:
             ex.tie(self, "lm_head.weight", to="wte.weight")
 
-    def features(self, input_ids: Array, attention_mask: Array | None = None) -> Array:
-        """What the head sees. Shapes: `(..., tokens) -> (..., tokens, n_embd)`."""
-        input_ids, mask = check_tokens(input_ids, attention_mask)
-        length, limit = input_ids.shape[-1], self.wpe.weight.shape[0]
-        if length > limit:
-            raise ex.ShapeError(f"The model takes {limit} tokens at most, but got {length}.")
-        positions = jnp.arange(length) if mask is None else positions_of(mask)
-        visible = None if mask is None else mask[..., None, None, :]
-        x = self.drop(self.wte(input_ids) + self.wpe(positions))
-        return self.ln_f(self.h(x, visible))
+    @property
+    def vocab_size(self) -> int:
+        return self.wte.weight.shape[0]
 
-    def __call__(self, input_ids: Array, attention_mask: Array | None = None) -> Array:
-        return self.lm_head(self.features(input_ids, attention_mask))
+    @property
+    def max_positions(self) -> int:
+        return self.wpe.weight.shape[0]
 
-    @overload
-    def loss(  # type: ignore[overload-overlap]
-        self,
-        input_ids: Array,
-        labels: Array | None = None,
-        attention_mask: Array | None = None,
-        *,
-        reduction: Literal["weighted"],
-    ) -> ex.Mean: ...
-    @overload
-    def loss(
-        self,
-        input_ids: Array,
-        labels: Array | None = None,
-        attention_mask: Array | None = None,
-        *,
-        reduction: str = "mean",
-    ) -> Array: ...
-    def loss(
-        self,
-        input_ids: Array,
-        labels: Array | None = None,
-        attention_mask: Array | None = None,
-        *,
-        reduction: str = "mean",
-    ) -> Array | ex.Mean:
-        """The cross-entropy of each token given those before it, without holding all the logits.
-
-        `labels` are aligned with `input_ids`, and default to them. Padding and labels of -100 do
-        not count.
-        """
-        input_ids, mask = check_tokens(input_ids, attention_mask)
-        labels = input_ids if labels is None else check_tokens(labels, None)[0]
-        if labels.shape != input_ids.shape or labels.shape[-1] < 2:
-            raise ex.ShapeError(
-                "input_ids and labels must have one shape, with two tokens or more, "
-                f"but got {input_ids.shape} and {labels.shape}."
-            )
-        target = labels[..., 1:]
-        if mask is not None:
-            target = jnp.where(mask[..., 1:] & mask[..., :-1], target.astype(jnp.int32), -100)
-        # Nothing follows the last token. It is left in where that keeps a round length round.
-        length = input_ids.shape[-1]
-        spare = int(length % 8 == 0 and length <= self.wpe.weight.shape[0])
-        end = length - 1 + spare
-        if spare:
-            widths = [(0, 0)] * (target.ndim - 1) + [(0, 1)]
-            pad: Any = jnp.pad if isinstance(target, jax.Array) else np.pad
-            target = pad(target.astype(jnp.int32), widths, constant_values=-100)
-        x = self.features(input_ids[..., :end], None if mask is None else mask[..., :end])
-        head = self.lm_head
-        # Autocast makes the loss of a half-precision model float32.
-        with ex.autocast(x.dtype) if x.dtype.itemsize == 2 else contextlib.nullcontext():
-            loss = F.linear_cross_entropy(
-                x, head.weight, target, linear_bias=head.bias, reduction=reduction
-            )
-        return loss[..., : length - 1] if reduction == "none" else loss
-
-    def generate(
-        self,
-        input_ids: Array,
-        max_new_tokens: int = 20,
-        *,
-        attention_mask: Array | None = None,
-        rng: Array | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        stop_at_eos: bool = True,
-    ) -> Array:
-        """The prompts followed by new tokens: the likeliest ones, or samples if `rng` is given.
-
-        A row that reaches an `eos_token_id` is filled with the first. There is no dropout. Lengths
-        are rounded up to a multiple of 64 inside, so nearby ones share one compiled program.
-
-        Shapes: `(..., tokens) -> (..., tokens + max_new_tokens)`.
-        """
-        eos = self.eos_token_id if stop_at_eos else None
-        return generate(
-            self.eval(), input_ids, attention_mask, max_new_tokens, rng, temperature, top_k, eos
-        )
-
-    def empty_caches(self, batch: int, slots: int) -> list[Cache]:
-        """For each block, room for the keys and values of `slots` tokens."""
+    def empty_cache(self, batch_size: int, slots: int) -> Caches:
         width, dtype = self.wte.embedding_dim, self.wte.weight.dtype
-        shapes = [(batch, x.attn.n_head, slots, width // x.attn.n_head) for x in self.h]
-        return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for shape in shapes]
+        heads = (block.attn.n_head for block in self.h)
+        return tuple(nn.KVCache.empty(batch_size, x, slots, width // x, dtype) for x in heads)
+
+    def decode(
+        self, input_ids: Array, positions: Array, layout: Layout, cache: Caches | None
+    ) -> tuple[Array, Any]:
+        x = self.drop(self.wte(input_ids) + self.wpe(positions))
+        x, cache = through_blocks(self.h, x, cache, layout)
+        return self.ln_f(x), cache
+
+    def next_token_layer(self) -> nn.Linear:
+        return self.lm_head
+
+    def empty_caches(self, batch: int, slots: int) -> list[tuple[Array, Array]]:
+        """`empty_cache` as bare pairs of keys and values, for `extend`."""
+        return [cache[:2] for cache in self.empty_cache(batch, slots)]
 
     def extend(
-        self, input_ids: Array, mask: Array, caches: list[Cache], start: Array
-    ) -> tuple[Array, list[Cache]]:
-        """The features of tokens that fill the caches from slot `start`, and the new caches.
-
-        Shapes: `input_ids` is `(batch, tokens)`. `mask` is `(batch, slots)`, false at padding.
-        """
-        slots = start + jnp.arange(input_ids.shape[1])
-        visible = mask[:, None, None, :] & (jnp.arange(mask.shape[1]) <= slots[:, None])
-        x = self.drop(self.wte(input_ids) + self.wpe(positions_of(mask)[:, slots]))
-        filled = []
-        for block, cache in zip(self.h, caches, strict=True):
-            x, cache = block.extend(x, visible, cache, start)
-            filled.append(cache)
-        return self.ln_f(x), filled
+        self, input_ids: Array, mask: Array, caches: list[tuple[Array, Array]], start: Array
+    ) -> tuple[Array, list[tuple[Array, Array]]]:
+        """`features` with bare caches, filled up to slot `start`. `mask` is `(batch, slots)`."""
+        slots, start = jnp.arange(mask.shape[1]), jnp.asarray(start)
+        whole = [nn.KVCache(*pair, mask & (slots < start)[None], start) for pair in caches]
+        own = jnp.asarray(mask)[:, start + slots[: input_ids.shape[1]]]
+        x, filled = self.features(input_ids, own, cache=whole)
+        return x, [cache[:2] for cache in filled]
 
     @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        *,
-        dtype: DTypeLike | None = None,
-        device: Any = None,
-        revision: str | None = None,
-    ) -> Self:
-        """A GPT-2 of transformers, from the Hub or a folder, in eval mode."""
-        source = Pretrained(name_or_folder, revision)
-        model = prepare(cls(**_read_config(source)), dtype, device)
-        weights = source.weights()
-        tensors = ex.list_tensors(weights)
-        rename = unwrapping(tensors, "transformer")
-        shapes = {re.sub(next(iter(rename), "^"), "", key): x.shape for key, x in tensors.items()}
-        masks = [key for key in shapes if key.endswith((".attn.bias", ".attn.masked_bias"))]
+    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
+        if num_labels:
+            raise ex.ConfigError(
+                "GPT2 has no classifier, so it takes no num_labels. Put an nn.Linear on "
+                "model.features(input_ids) in a module of your own."
+            )
+        generation = read_generation_config(source, 50256)
+        if lacking := unsupported(generation):
+            warn(f"{source.name} sets {lacking} for generation, which generate goes without.")
+        eos = generation.pop("eos_token_id", None)
+        kept = {k: x for k, x in generation.items() if k in HONOURED and k != "pad_token_id"}
+        model = cls(**_read_config(source) | {"eos_token_id": eos} | settings)
+        return ex.replace(model, {"generation_config": kept}) if kept else model
+
+    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
+        rename = {r"^transformer\.": ""}
+        shapes = dict(zip(renamed(source.tensors, rename)[1], source.tensors.values(), strict=True))
         # transformers stores these weights as (in, out), and ex.save as (out, in).
-        as_saved = shapes.get("h.0.attn.c_attn.weight") == model.h[0].attn.c_attn.weight.shape
-        transpose = [] if as_saved else ["h.*.c_*.weight"]
-        return ex.load(model, weights, rename=rename, ignore=masks, transpose=transpose)
+        first = shapes.get("h.0.attn.c_attn.weight")
+        as_saved = first is not None and first.shape == self.h[0].attn.c_attn.weight.shape
+        return self, Reading(rename, r"\.attn\.(masked_)?bias$", () if as_saved else _TRANSPOSED)
+
+    def torch_name(self, path: str) -> str:
+        return path if path.startswith("lm_head") else f"transformer.{path}"
+
+    def for_writing(self) -> Writing:
+        block = self.h[0]
+        is_exact = getattr(block.mlp.act, "approximate", None) == "none"
+        config = {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "vocab_size": self.vocab_size,
+            "n_positions": self.max_positions,
+            "n_embd": self.wte.embedding_dim,
+            "n_layer": len(self.h),
+            "n_head": block.attn.n_head,
+            "n_inner": block.mlp.c_fc.out_features,
+            "resid_pdrop": block.drop.p,
+            "embd_pdrop": self.drop.p,
+            "attn_pdrop": block.attn.dropout,
+            "layer_norm_epsilon": self.ln_f.eps,
+            "activation_function": "gelu" if is_exact else "gelu_new",
+            "tie_word_embeddings": "lm_head.weight" not in ex.params(self),
+            "eos_token_id": self.eos_token_id,
+        }
+        generation = {"eos_token_id": self.eos_token_id, **(self.generation_config or {})}
+        return Writing(config, generation, {"^(?!lm_head)": "transformer."}, _TRANSPOSED)
 
 
 def _read_config(source: Pretrained) -> dict[str, Any]:
@@ -320,23 +247,10 @@ def _read_config(source: Pretrained) -> dict[str, Any]:
         "n_layer": size("n_layer", "num_hidden_layers"),
         "n_head": size("n_head", "num_attention_heads"),
         "n_inner": source.get("n_inner", int, None),
-        "dropout": source.get("resid_pdrop", int | float, 0.1),
-        "embd_dropout": source.get("embd_pdrop", int | float, 0.1),
-        "attn_dropout": source.get("attn_pdrop", int | float, 0.1),
-        "layer_norm_epsilon": source.get("layer_norm_epsilon", int | float, 1e-5),
+        "dropout": source.get("resid_pdrop", float, 0.1),
+        "embd_dropout": source.get("embd_pdrop", float, 0.1),
+        "attn_dropout": source.get("attn_pdrop", float, 0.1),
+        "layer_norm_epsilon": source.get("layer_norm_epsilon", float, 1e-5),
         "gelu_approximation": _GELU_FORMS[source.require("activation_function", *_GELU_FORMS)],
         "tie_word_embeddings": source.require("tie_word_embeddings", True, False),
-        "eos_token_id": _stop_tokens(source),
     }
-
-
-def _stop_tokens(source: Pretrained) -> int | list[int] | None:
-    """As transformers reads them: a `generation_config.json` overrules the model's."""
-    own = source.generation_config()
-    tokens = source.config.get("eos_token_id", 50256) if own is None else own.get("eos_token_id")
-    listed = tokens if isinstance(tokens, list) else [tokens]
-    if tokens is not None and not all(type(token) is int for token in listed):
-        raise ex.ConfigError(
-            f"{source.name} gives 'eos_token_id' as {tokens!r}, but it must be int, or a list."
-        )
-    return tokens if listed else None

@@ -1,16 +1,15 @@
 """Residual networks for images, with the keys of torchvision and timm."""
 
-import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 import embrax as ex
 from embrax import nn
-from embrax.models.pretrained import Pretrained, prepare, unwrapping
+from embrax.models.hub.model import HubModel, Reading
+from embrax.models.hub.source import Pretrained
 from embrax.nn import functional as F
 
 _BLOCKS = {
@@ -77,7 +76,7 @@ class Bottleneck(ex.Module):
         return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
-class ResNet(ex.Module):
+class ResNet(HubModel):
     """ResNet-18, 34, 50, 101 or 152. With `num_classes=0` it has no head, and returns features.
 
     For other sizes, `blocks` and `channels` give the four stages' lengths and output widths.
@@ -88,6 +87,9 @@ class ResNet(ex.Module):
     >>> ex.num_params(ResNet(18))
     11689512
     """
+
+    model_types: ClassVar[tuple[str, ...]] = ("resnet",)
+    classifiers: ClassVar[tuple[str, ...]] = ("fc",)
 
     conv1: nn.Conv2d
     bn1: nn.BatchNorm2d
@@ -146,24 +148,15 @@ class ResNet(ex.Module):
         return self.fc(self.features(images))
 
     @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        *,
-        dtype: DTypeLike | None = None,
-        device: Any = None,
-        revision: str | None = None,
-    ) -> Self:
-        """A ResNet of timm or transformers, from the Hub or a folder, in eval mode."""
-        source = Pretrained(name_or_folder, revision)
+    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
+        """A ResNet of timm or transformers."""
         is_timm = "architecture" in source.config
         arguments = _read_timm(source) if is_timm else _read_transformers(source)
-        model = prepare(cls(**arguments), dtype, device)
-        weights = source.weights()
-        keys = ex.list_tensors(weights)
-        is_ours = any(key.endswith("conv1.weight") for key in keys)
-        rules = {} if is_ours else _transformers_rules(model)
-        return ex.load(model, weights, rename=unwrapping(keys) | rules)
+        return cls(**arguments | ({"num_classes": num_labels} if num_labels else {}) | settings)
+
+    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
+        is_ours = any(key.endswith("conv1.weight") for key in source.tensors)
+        return self, Reading({} if is_ours else _transformers_rules(self))
 
 
 def _read_timm(source: Pretrained) -> dict[str, Any]:
@@ -184,10 +177,9 @@ def _read_transformers(source: Pretrained) -> dict[str, Any]:
     source.require("downsample_in_first_stage", False)
     source.require("downsample_in_bottleneck", False)
     kinds = source.require("architectures", ["ResNetForImageClassification"], ["ResNetModel"], None)
-    labels = source.get("num_labels", int, len(source.get("id2label", dict, {0: "", 1: ""})))
     return {
         "depth": 18 if source.require("layer_type", "bottleneck", "basic") == "basic" else 50,
-        "num_classes": 0 if kinds == ["ResNetModel"] else labels,
+        "num_classes": 0 if kinds == ["ResNetModel"] else source.num_labels(),
         "in_channels": source.get("num_channels", int, 3),
         "stem_channels": source.get("embedding_size", int, 64),
         "blocks": source.get("depths", list, [3, 4, 6, 3]),
@@ -206,4 +198,4 @@ def _transformers_rules(model: ResNet) -> dict[str, str]:
     for index in range(3 if isinstance(model.layer1[0], Bottleneck) else 2):
         rules[rf"layer\.{index}\.convolution"] = f"conv{index + 1}"
         rules[rf"layer\.{index}\.normalization"] = f"bn{index + 1}"
-    return rules | ({r"^classifier\.1": "fc"} if isinstance(model.fc, nn.Linear) else {})
+    return rules | {r"^classifier\.1": "fc"}

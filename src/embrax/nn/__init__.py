@@ -1,8 +1,9 @@
 """PyTorch's layers: the same names, arguments, defaults, weight layouts and numbers."""
 
-from embrax.nn import functional as functional, init as init
+from embrax.nn import functional as functional, init as init, utils as utils
 from embrax.nn.activation import *  # noqa: F403
 from embrax.nn.attention import *  # noqa: F403
+from embrax.nn.cache import *  # noqa: F403
 from embrax.nn.container import (
     ModuleDict as ModuleDict,
     ModuleList as ModuleList,
@@ -17,6 +18,7 @@ from embrax.nn.loss import *  # noqa: F403
 from embrax.nn.norm import *  # noqa: F403
 from embrax.nn.padding import *  # noqa: F403
 from embrax.nn.pooling import *  # noqa: F403
+from embrax.nn.quantized import *  # noqa: F403
 from embrax.nn.recurrent import *  # noqa: F403
 from embrax.nn.reshape import *  # noqa: F403
 from embrax.nn.stack import *  # noqa: F403

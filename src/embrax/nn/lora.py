@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -14,7 +15,6 @@ from embrax.core.checks import require_module, require_positive
 from embrax.core.edit import freeze, replace, set_frozen
 from embrax.core.errors import ConfigError, warn
 from embrax.core.fields import param
-from embrax.core.infer import Unsized
 from embrax.core.lazy import Placeholder, lazy
 from embrax.core.module import Module, WritesInit
 from embrax.core.node import (
@@ -36,6 +36,7 @@ from embrax.nn import init
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.affine import linear
 from embrax.nn.linear import Linear
+from embrax.nn.quantized import QuantizedLinear, dequantize, require_plain_linear
 
 __all__ = ["LoRA", "add_lora", "merge_lora"]
 
@@ -43,7 +44,7 @@ _MOST_LOST = 0.1
 
 
 class LoRA(Module, metaclass=WritesInit):
-    """A frozen `Linear` whose weight gains `alpha / rank * lora_B @ lora_A`.
+    """A frozen `Linear`, quantised or not, whose weight gains `alpha / rank * lora_B @ lora_A`.
 
     `lora_B` starts at zero, so a new adapter changes nothing. `alpha` defaults to `rank`. The
     adapter is at least float32 by default, since small updates vanish in half precision. Only the
@@ -57,7 +58,7 @@ class LoRA(Module, metaclass=WritesInit):
 
     _saved_settings: ClassVar[tuple[str, ...]] = ("alpha",)
 
-    base_layer: Linear
+    base_layer: Linear | QuantizedLinear
     lora_A: Array = param()
     lora_B: Array = param()
     dropout: Dropout
@@ -66,30 +67,28 @@ class LoRA(Module, metaclass=WritesInit):
 
     def __init__(
         self,
-        base_layer: Linear,
+        base_layer: Linear | QuantizedLinear,
         rank: int = 8,
         alpha: float | None = None,
         dropout: float = 0.0,
         device: Placement = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if isinstance(base_layer, Unsized):
-            raise ConfigError(
-                "LoRA needs the layer's input size, which a LazyLinear lacks. "
-                "Call model.init(key, example_input), or load a record, first."
-            )
-        if not isinstance(base_layer, Linear) or type(base_layer).__call__ is not Linear.__call__:
-            raise ConfigError(
-                f"LoRA adapts a plain nn.Linear, but got a {type(base_layer).__name__}."
-            )
+        weight: Any
+        if isinstance(base_layer, QuantizedLinear):
+            shape = base_layer.out_features, base_layer.in_features
+            weight = jax.ShapeDtypeStruct(shape, base_layer.scale.dtype)
+        else:
+            require_plain_linear("LoRA", base_layer)
+            weight = base_layer.weight
         if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf):
             raise ConfigError(f"alpha must be a positive number, but got {alpha!r}.")
         self.rank = require_positive("rank", rank)
         self.alpha = float(rank if alpha is None else alpha)
         self.dropout = Dropout(dropout)
         self.base_layer = freeze(base_layer)
-        outputs, inputs = base_layer.weight.shape
-        dtype = jnp.promote_types(base_layer.weight.dtype, jnp.float32) if dtype is None else dtype
+        outputs, inputs = weight.shape
+        dtype = jnp.promote_types(weight.dtype, jnp.float32) if dtype is None else dtype
         bound = 1 / math.sqrt(max(inputs, 1))
         self.lora_A = lazy((rank, inputs), init.uniform(-bound, bound), dtype, device=device)
         self.lora_B = lazy((outputs, rank), init.zeros(), dtype, device=device)
@@ -142,7 +141,7 @@ def add_lora(
     """
     require_module("nn.add_lora", model)
     adapted = {join(path, "base_layer") for path in _paths_of(model, LoRA)}
-    free = [path for path in _paths_of(model, Linear) if path not in adapted]
+    free = [path for path in _paths_of(model, Linear | QuantizedLinear) if path not in adapted]
     what = f"Linear of {type(model).__name__} that has no adapter"
     chosen = set(select(free, patterns, what) if patterns else free)
     if not chosen:
@@ -156,7 +155,7 @@ def add_lora(
         )
 
     def wrap(path: str, node: Any) -> Node:
-        if path not in chosen or not isinstance(node, Linear):
+        if path not in chosen or not isinstance(node, Linear | QuantizedLinear):
             return node  # type: ignore[no-any-return]
         try:
             return LoRA(node, rank, alpha, dropout, dtype=dtype).train(node.training)
@@ -190,12 +189,13 @@ def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:
     def merge(path: str, node: Node) -> Node:
         if not isinstance(node, LoRA):
             return node
-        base, update = node.base_layer.weight, _update(node)
+        layer = dequantize(node.base_layer)
+        base, update = layer.weight, _update(node)
         exact = base + update
         weight = exact.astype(base.dtype if dtype is None else dtype)
         if is_half(weight) and not is_traced(weight) and update.any():
             lost[path] = float(jnp.linalg.norm(weight - exact) / jnp.linalg.norm(update))
-        return replace(node.base_layer, {"weight": weight})
+        return replace(layer, {"weight": weight})
 
     moves = {join(path, "base_layer.bias"): join(path, "bias") for path in adapted}
     changed = ("base_layer.weight", "lora_A", "lora_B")
@@ -210,7 +210,7 @@ def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:
     return merged
 
 
-def _paths_of(model: Node, kind: type) -> list[str]:
+def _paths_of(model: Node, kind: Any) -> list[str]:
     return [path for path, node in modules(model) if isinstance(node, kind)]
 
 

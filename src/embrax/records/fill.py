@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from embrax.core.arrays import Placement, available_dtype
 from embrax.core.errors import RecordError, ShapeError
@@ -19,7 +20,7 @@ from embrax.records.source import BLOCK_BYTES, HostArray, Source, aligned_empty
 _READERS = 2
 
 
-def fill(plan: Plan[N], source: Source) -> N:
+def fill(plan: Plan[N], source: Source, progress: bool) -> N:
     values: dict[str, Any] = {}
     pending: collections.deque[tuple[Leaf, Future[HostArray]]] = collections.deque()
 
@@ -29,8 +30,9 @@ def fill(plan: Plan[N], source: Source) -> N:
             leaf, fetched = pending.popleft()
             values[leaf.path] = _place(fetched.result(), leaf)
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        for leaf, reads in plan.fills:
+    shown = tqdm(plan.fills, "Loading", unit="tensor", leave=False, disable=not progress)
+    with ThreadPoolExecutor(_READERS) as pool, shown:
+        for leaf, reads in shown:
             dtype = available_dtype(leaf.value.dtype)
             if not reads:
                 if isinstance(leaf.value, Placeholder):

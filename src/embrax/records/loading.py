@@ -27,17 +27,20 @@ def load(
     ignore: Patterns = None,
     transpose: Patterns = None,
     check_types: bool = True,
+    progress: bool = False,
 ) -> N:
     """A copy of `model` with the weights at `path`. The options are those of `load_record`.
 
     `path` is a safetensors, `.npz` or PyTorch file, a model folder, an index of shards, or a
     training checkpoint. The content decides, not the suffix, and no file runs code.
+    `progress` shows a bar.
     """
     require_module("ex.load", model)
     if isinstance(path, Mapping):
         raise ConfigError("ex.load takes a path. For a mapping of arrays, use ex.load_record.")
     with open_weights(as_path(path), as_prefix(prefix)) as source:
-        return _load(model, source, Options(strict, prefix, rename, ignore, transpose, check_types))
+        options = Options(strict, prefix, rename, ignore, transpose, check_types)
+        return _load(model, source, options, progress)
 
 
 def load_record(
@@ -86,9 +89,9 @@ def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
         }
 
 
-def _load(model: N, source: Source, options: Options) -> N:
+def _load(model: N, source: Source, options: Options, progress: bool = False) -> N:
     plan = make_plan(model, source, options)
-    loaded = fill(plan, source)
+    loaded = fill(plan, source, progress)
     for warning in plan.warnings:
         warn(warning)
     return loaded

@@ -27,10 +27,10 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
             f"but got {input.shape} and {weight.shape}."
         )
     if is_spread(input):
-        return _add_bias(jnp.einsum("...i,oi->...o", input, weight), bias)
+        return add_bias(jnp.einsum("...i,oi->...o", input, weight), bias)
     # XLA's CPU kernels are fastest on plain matrices.
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    output = _add_bias(select.product(_product, rows, weight), bias)
+    output = add_bias(select.product(_product, rows, weight), bias)
     return output.reshape(*input.shape[:-1], weight.shape[0])
 
 
@@ -51,10 +51,10 @@ def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = N
             f"weight (out, in1, in2), but got {input1.shape}, {input2.shape} and {weight.shape}."
         )
     output = jnp.einsum("...i,oij,...j->...o", *for_products(input1, weight, input2))
-    return _add_bias(output, bias)
+    return add_bias(output, bias)
 
 
-def _add_bias(output: Array, bias: Array | None) -> Array:
+def add_bias(output: Array, bias: Array | None) -> Array:
     if bias is None:
         return output
     bias = as_array(bias, "bias")

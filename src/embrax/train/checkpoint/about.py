@@ -27,6 +27,9 @@ def _text(value: Any) -> str:
     if (pairs := entries(value)) is not None:
         return f"({', '.join(_text(item) for _, item in pairs)})"
     own = getattr(value, "__dict__", {}).items() if not callable(value) else ()
+    # What a dataclass keeps out of its repr, such as the folder that it came from, is no setting.
+    hidden = {k for k, x in getattr(value, "__dataclass_fields__", {}).items() if not x.repr}
+    own = [(k, x) for k, x in own if k not in hidden]
     settings = ", ".join(f"{k}={x!r}" for k, x in own if isinstance(x, bool | int | float | str))
     return getattr(value, "__name__", f"{type(value).__name__}({settings})")
 

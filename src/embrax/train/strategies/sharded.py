@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -82,9 +83,9 @@ class Sharded(Strategy):
 
     def partitions(self, model: Node) -> dict[str, PartitionSpec]:
         shapes = {leaf.path: known_shape(leaf) for leaf in leaves(model)}
-        # An array also goes by its ties, and by the path that it had before it got an adapter.
+        # An array also goes by its ties, and by its path before it was adapted or quantised.
         names = {path: path for path in shapes} | ties(model)
-        names = {name.replace(".base_layer.", "."): path for name, path in names.items()} | names
+        names = {_plain_path(name): path for name, path in names.items()} | names
         axes: dict[str, int | None] = {}
         for base, module in modules(model):
             for pattern, axis in getattr(type(module), "tensor_rules", {}).items():
@@ -107,6 +108,10 @@ class Sharded(Strategy):
     def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
         found = step.gradients(variables, self.engine)
         return step.optimize(variables, found), found
+
+
+def _plain_path(path: str) -> str:
+    return re.sub(r"\.codes$", ".weight", path.replace(".base_layer.", "."))
 
 
 def _is_axis(value: object) -> bool:

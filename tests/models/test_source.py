@@ -5,7 +5,7 @@ import types
 import pytest
 
 import embrax as ex
-from embrax.models.pretrained import Pretrained
+from embrax.models.hub.source import Pretrained
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_only_the_config_and_one_set_of_weights_are_fetched(hub, tmp_path):
     wanted = ["config.json", "model.safetensors.index.json", "1.safetensors", "2.safetensors"]
     for name in [*wanted, "pytorch_model.bin"]:
         (tmp_path / name).write_text(json.dumps(index))
-    assert Pretrained("someone/model", "v2").weights() == tmp_path / wanted[1]
+    assert Pretrained("someone/model", "v2").weights == tmp_path / wanted[1]
     assert hub == [("someone/model", name, "v2") for name in wanted]
 
 
@@ -41,7 +41,7 @@ def test_what_is_absent_is_file_not_found(hub, tmp_path):
         Pretrained("someone/model", None)
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FileNotFoundError, match=r"none of model\.safetensors"):
-        Pretrained("someone/model", None).weights()
+        Pretrained("someone/model", None).weights
 
 
 def test_a_name_without_the_extra_says_how_to_install_it(monkeypatch):

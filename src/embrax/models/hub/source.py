@@ -1,18 +1,18 @@
 """Finding a pretrained model's `config.json` and weights, in a folder or on the Hub."""
 
+import dataclasses
+import functools
 import json
 import math
 import os
 import re
-from collections.abc import Iterable
+import types
+import typing
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
-
-from jax.typing import DTypeLike
+from typing import Any
 
 import embrax as ex
-
-M = TypeVar("M", bound=ex.Module)
 
 _REQUIRED: Any = object()
 _WEIGHTS = (
@@ -33,7 +33,12 @@ class GatedError(ex.ConfigError, FileNotFoundError):
 class Pretrained:
     """A model folder or Hub repository. Weights are fetched only once the config is accepted."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        revision: str | None,
+        config_name: str = "config.json",
+    ) -> None:
         self.name, self.revision = os.fspath(name_or_folder), revision
         self.folder = Path(os.path.expanduser(self.name))
         self.is_local = self.folder.is_dir()
@@ -41,7 +46,7 @@ class Pretrained:
             raise ex.ConfigError(f"revision is for models on the Hub, but {self.name} is a folder.")
         if self.folder.is_file():
             raise ex.ConfigError(
-                f"{self.name} is a file. Name the folder that holds config.json, or build the "
+                f"{self.name} is a file. Name the folder that holds {config_name}, or build the "
                 "model and call ex.load(model, path)."
             )
         is_name = isinstance(name_or_folder, str) and re.fullmatch(
@@ -49,37 +54,71 @@ class Pretrained:
         )
         if not self.is_local and not is_name:
             raise FileNotFoundError(f"There is no folder {self.name}.")
-        self.config_file = self._local_config() if self.is_local else self._download("config.json")
+        self.config_file = (self._local if self.is_local else self._download)(config_name)
         if not self.is_local and re.fullmatch("[0-9a-f]{40}", self.config_file.parent.name):
             self.revision = self.config_file.parent.name  # A branch may move between two files.
-        self.config = _read_json(self.config_file)
+        self.config = read_json(self.config_file)
         self.require("quantization_config", None)
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Pretrained":
+        """A configuration that has no files."""
+        source = object.__new__(cls)
+        source.name, source.config_file, source.config = "", Path("config.json"), config
+        return source
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """A setting of type `kind`. It may be `null` only where the default is `None`."""
         value = self.config.get(key, default)
         if value is _REQUIRED:
             raise ex.ConfigError(f"{self.config_file} does not give {key!r}. Add it.")
-        if value is default:
-            return value
-        is_finite = not isinstance(value, float) or math.isfinite(value)
-        if not isinstance(value, kind) or isinstance(value, bool) or not is_finite:
-            expected = getattr(kind, "__name__", "a finite number")
-            raise ex.ConfigError(
-                f"{self.config_file} gives {key!r} as {value!r}, but it must be {expected}."
+        if value is not default and not fits(value, kind):
+            expected = kind.__name__ if isinstance(kind, type) else kind
+            raise self.refusal(
+                key, f"it must be {'a finite number' if kind is float else expected}"
             )
         return value
+
+    def fields(self, config: Any) -> dict[str, Any]:
+        """What the file gives for the fields of a dataclass, checked by their types."""
+        given = (x for x in dataclasses.fields(config) if x.name in self.config and x.repr)
+        given = (x for x in given if x.name not in ("head", "num_labels"))
+        return {x.name: self.get(x.name, x.type) for x in given}
+
+    def refusal(self, key: str, reason: str) -> ex.ConfigError:
+        value = self.config.get(key)
+        return ex.ConfigError(f"{self.config_file} gives {key!r} as {value!r}, but {reason}.")
+
+    def head(
+        self, heads: Mapping[str, str], default: str | None, settings: Mapping[str, Any], new: Any
+    ) -> Any:
+        """The head that `settings` name, or that of the file's architecture, by how its name ends.
+
+        `new` is the head for `num_labels`, where the file has no classifier.
+        """
+        names = self.get("architectures", tuple[str, ...], None)
+        own = next((x for end, x in heads.items() if names and names[0].endswith(end)), None)
+        if "head" in settings or new:
+            return settings.get("head", own if own == "token" else new)
+        if names and "For" in names[0] and own is None:
+            raise self.refusal(
+                "architectures",
+                f"this model has only the heads {', '.join(heads)}. Pass head=None for the "
+                "hidden states, or num_labels= for a new classifier",
+            )
+        return own if names else default
+
+    def num_labels(self) -> int:
+        return int(self.get("num_labels", int, len(self.get("id2label", dict, None) or "01")))
 
     def require(self, key: str, *supported: Any) -> Any:
         """A setting that must have one of the supported values. Absent, it has the first."""
         value = self.config.get(key, supported[0])
         if value not in supported:
-            raise ex.ConfigError(
-                f"{self.config_file} gives {key!r} as {value!r}, but this model supports only "
-                f"{', '.join(map(repr, supported))}."
-            )
+            raise self.refusal(key, f"this model supports only {', '.join(map(repr, supported))}")
         return value
 
+    @functools.cached_property
     def weights(self) -> Path:
         """A path for `ex.load`."""
         named = self.get("transformers_weights", str, None)
@@ -88,24 +127,28 @@ class Pretrained:
         if self.is_local:
             return self.folder / (named or "")
         for name in [named] if named else _WEIGHTS:
-            if file := self._find(name):
+            if file := self.find(name):
                 break
         else:
             raise FileNotFoundError(
                 f"{self.name} has none of {named or ', '.join(_WEIGHTS)}, "
                 "or the Hub cannot be reached."
             )
-        shards = _read_json(file).get("weight_map") if file.suffix == ".json" else None
+        shards = read_json(file).get("weight_map") if file.suffix == ".json" else None
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
             if re.fullmatch(r"\w[\w.-]*", shard):  # ex.load says what is wrong with the others.
                 self._download(shard)
         return file
 
-    def generation_config(self) -> dict[str, Any] | None:
-        file = self._find("generation_config.json")
-        return None if file is None else _read_json(file)
+    @functools.cached_property
+    def tensors(self) -> Mapping[str, Any]:
+        return ex.list_tensors(self.weights)
 
-    def _find(self, name: str) -> Path | None:
+    def generation_config(self) -> dict[str, Any] | None:
+        file = self.find("generation_config.json") if self.name else None
+        return None if file is None else read_json(file)
+
+    def find(self, name: str) -> Path | None:
         if self.is_local:
             return self.folder / name if (self.folder / name).is_file() else None
         try:
@@ -115,9 +158,13 @@ class Pretrained:
         except FileNotFoundError:
             return None
 
-    def _local_config(self) -> Path:
-        named = (file for file in self.folder.iterdir() if file.name.lower() == "config.json")
-        return max(named, default=self.folder / "config.json")
+    def _local(self, name: str) -> Path:
+        named = (file for file in self.folder.iterdir() if file.name.lower() == name)
+        if (file := max(named, default=None)) is None:
+            is_adapter = (self.folder / "adapter_config.json").exists()
+            fix = " It holds an adapter: load its base model, and call ex.models.load_adapter."
+            raise FileNotFoundError(f"{self.name} has no {name}.{fix if is_adapter else ''}")
+        return file
 
     def _download(self, name: str) -> Path:
         try:
@@ -140,7 +187,20 @@ class Pretrained:
             ) from None
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def fits(value: Any, kind: Any) -> bool:
+    """Whether a value from JSON has the type of an annotation."""
+    if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:
+        return any(fits(value, option) for option in typing.get_args(kind))
+    if typing.get_origin(kind) is tuple:
+        item = typing.get_args(kind)[0]
+        return isinstance(value, list | tuple) and all(fits(x, item) for x in value)
+    if kind is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    kind = typing.get_origin(kind) or kind
+    return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+
+
+def read_json(file: Path) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
         for key, value in pairs:
@@ -157,15 +217,3 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ex.RecordError(f"{file} must hold a JSON object, not a {type(content).__name__}.")
     return content
-
-
-def unwrapping(keys: Iterable[str], *names: str) -> dict[str, str]:
-    """A `rename=` that strips what `torch.compile`, DDP or the given parents put before keys."""
-    regex = rf"^(({'|'.join(('module', *names))})\.|_orig_mod\.)+|(?<=\.)_orig_mod\."
-    return {regex: ""} if any(re.search(regex, key) for key in keys) else {}
-
-
-def prepare(model: M, dtype: DTypeLike | None, device: Any) -> M:
-    """The lazy model in eval mode, with the dtype and device that its weights will load into."""
-    model = model if dtype is None else ex.cast(model, dtype)
-    return (model if device is None else ex.to_device(model, device)).eval()

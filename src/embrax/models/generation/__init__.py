@@ -1,0 +1,1 @@
+"""One decoder for every model that keeps a cache."""

@@ -1,0 +1,80 @@
+"""Checking token ids, and where each token stands."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import embrax as ex
+
+
+def _as_rows(value: Any, name: str) -> Any:
+    try:
+        return value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError:
+        raise ex.ShapeError(
+            f"The rows of {name} differ in length. Pad them to one length, and pass an "
+            "attention_mask that is 1 at tokens and 0 at padding."
+        ) from None
+
+
+def check_tokens(input_ids: Any, attention_mask: Any) -> tuple[Any, Any]:
+    """The ids as an array of integers, and the mask, if any, as booleans of the same shape."""
+    ids = _as_rows(input_ids, "token ids")
+    if not ids.ndim or not ids.shape[-1] or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ex.ShapeError(
+            "Token ids must be integers of shape (..., tokens), with one token or more, "
+            f"but got {ids.dtype} {ids.shape}."
+        )
+    if isinstance(ids, np.ndarray) and (wrong := ids[ids != ids.astype(np.int32)]).size:
+        raise ex.ShapeError(f"Token ids must fit 32 bits, but got {wrong[0]}.")
+    if attention_mask is None:
+        return ids, None
+    mask = _as_rows(attention_mask, "attention_mask")
+    if mask.shape != ids.shape:
+        raise ex.ShapeError(
+            f"attention_mask must have the ids' shape {ids.shape}, but got {mask.shape}."
+        )
+    if not is_traced(mask) and not np.isin(mask, (0, 1)).all():
+        raise ex.ShapeError(
+            "attention_mask must be 1 at tokens and 0 at padding, and nothing else."
+        )
+    return ids, mask.astype(bool)
+
+
+def alongside(ids: Any, values: Any, name: str) -> Any:
+    """`values` as integers, one for each token."""
+    rows = _as_rows(values, name)
+    if rows.shape != ids.shape or not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise ex.ShapeError(
+            f"{name} must be integers of the ids' shape {ids.shape}, "
+            f"but got {rows.dtype} {rows.shape}."
+        )
+    return rows
+
+
+def require_room(length: int, limit: int) -> None:
+    if length > limit:
+        raise ex.ShapeError(
+            f"The model takes {limit} tokens at most, but got {length}. Shorten or split the text."
+        )
+
+
+def documents_of(segment_ids: Any) -> Array:
+    """A number for each run of tokens with one id, so that an id used again is a new document."""
+    return jnp.cumsum(jnp.diff(segment_ids, prepend=segment_ids[..., :1]) != 0, axis=-1)
+
+
+def positions_of(mask: Array, documents: Array | None = None) -> Array:
+    """How many tokens of its document come before each token. Padding is not counted."""
+    counts = jnp.cumsum(mask, axis=-1)
+    if documents is not None:
+        is_first = jnp.diff(documents, prepend=documents[..., :1]) != 0
+        counts -= jax.lax.cummax(jnp.where(is_first, counts - mask, 0), mask.ndim - 1)
+    return jnp.maximum(counts - 1, 0)
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
