@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -35,6 +36,12 @@ NAMES = {
     for space, (ours, theirs) in SPACES.items()
     for name, value in vars(theirs).items()
     if is_public(name, value)
+}
+# A submodule is an attribute only once imported, and embrax's files share some names by chance.
+NAMES |= {
+    f"nn.{name}": (getattr(nn, name) if name in ("functional", "init", "utils") else None, None)
+    for _, name, _ in pkgutil.iter_modules(torch.nn.__path__)
+    if not name.startswith("_")
 }
 ABSENT = [name for name, (ours, _) in NAMES.items() if ours is None]
 

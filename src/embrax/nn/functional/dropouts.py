@@ -42,9 +42,10 @@ def _drop(
         raise ShapeError(f"Dropout takes a floating input, but got dtype {input.dtype}.")
     x, keep = widen(input), keep_mask(as_key(rng), mask_shape, p)
     if is_alpha and p < 1:
-        shrink: float = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+        shrink = ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
         dropped = x * keep + jnp.where(keep, 0, x.dtype.type(_SELU_FLOOR))
-        return ((dropped - p * _SELU_FLOOR) * shrink).astype(input.dtype)
+        output: Array = (dropped - p * _SELU_FLOOR) * shrink
+        return output.astype(input.dtype)
     scale = x.dtype.type(1 / (1 - p) if p < 1 else 0)
     # A product, so that a dropped NaN still shows.
     return (x * jnp.where(keep, scale, 0)).astype(input.dtype)
