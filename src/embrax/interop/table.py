@@ -56,10 +56,15 @@ def aten_rules(
         torch_rule(*(f"aten.{name}" for name in names.split()), random=random)(wrap(function))
 
 
-def find_rule(operator: str) -> Rule | None:
-    """The rule for a full name such as `"aten.add_.Tensor"`. In-place forms share a rule."""
+def rule_name(operator: str) -> str | None:
+    """The key in `RULES` that covers an operator. In-place forms share the plain one."""
     space, name, overload = operator.split(".")
     plain = f"__{name[3:]}" if name.startswith("__i") else name
     plain = plain if plain.endswith("__") else plain.removesuffix("_")
     keys = (f"{space}.{x}{end}" for x in (name, plain) for end in (f".{overload}", ""))
-    return next((RULES[key] for key in keys if key in RULES), None)
+    return next((key for key in keys if key in RULES), None)
+
+
+def find_rule(operator: str) -> Rule | None:
+    """The rule for a full name such as `"aten.add_.Tensor"`."""
+    return RULES.get(rule_name(operator) or "")

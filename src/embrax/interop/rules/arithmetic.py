@@ -55,7 +55,7 @@ def _divide(x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
 
 def _any_power(x: Array, y: Array) -> Array:
     if is_inexact(x):
-        return x**y
+        return jnp.where((x == 0) & (y == 0), 1, x) ** y
     # JAX's integer power reads only the exponent's six lowest bits, and no sign.
     odd = y % 2
     inverse = jnp.where(jnp.abs(x) == 1, x**odd, 0)
@@ -84,7 +84,8 @@ def _times_log(log: Any, x: Array, y: Array, pole: int) -> Array:
 
 def _arctan2(y: Array, x: Array) -> Array:
     at_origin = (x == 0) & (y == 0)
-    return jnp.arctan2(y, jnp.where(at_origin, jnp.copysign(1, lax.stop_gradient(x)), x))
+    x = jnp.where(at_origin, jnp.copysign(1, lax.stop_gradient(x)), x)
+    return jnp.arctan2(jnp.where(at_origin, lax.stop_gradient(y), y), x)
 
 
 @jax.custom_jvp
@@ -139,7 +140,6 @@ aten_rules(
         "logaddexp": jnp.logaddexp,
         "logaddexp2": jnp.logaddexp2,
         "special_xlog1py": lambda x, y: _times_log(jnp.log1p, x, y, -1),
-        "special_zeta": special.zeta,
         "xlogy special_xlogy": lambda x, y: _times_log(jnp.log, x, y, 0),
     },
     functools.partial(elementwise, to_float=True),

@@ -88,6 +88,8 @@ def _arange(*given: Operand, dtype: DType | None) -> Array:
         )
     numbers: list[Any] = [np.asarray(x).item() for x in given]
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if dtype == np.int64:
+        start, end, step = int(start), int(end), int(step)
     dtype = held(dtype, result_type(start, end, step))
     count = max(math.ceil((end - start) / step), 0)
     if not is_inexact(dtype):
@@ -98,7 +100,9 @@ def _arange(*given: Operand, dtype: DType | None) -> Array:
     return jnp.asarray((start + step * np.arange(count)).astype(dtype))
 
 
-def _spaced(start: Operand, end: Operand, steps: int) -> Any:
+def _spaced(start: Operand, end: Operand, steps: int, dtype: DType | None) -> Any:
+    if dtype is not None and not is_inexact(dtype):
+        start, end = (cast(x, dtype) if is_traced(x) else int(x) for x in (start, end))
     if any(map(is_traced, (start, end))):
         return lax.stop_gradient(jnp.linspace(start, end, steps))
     return np.linspace(np.asarray(start).item(), np.asarray(end).item(), steps)
@@ -106,14 +110,12 @@ def _spaced(start: Operand, end: Operand, steps: int) -> Any:
 
 @torch_rule("aten.linspace")
 def _linspace(start: Operand, end: Operand, steps: int, dtype: DType | None) -> Array:
-    if dtype is not None and not is_inexact(dtype):
-        start, end = (cast(x, dtype) if is_traced(x) else int(x) for x in (start, end))
-    return jnp.asarray(_spaced(start, end, steps).astype(held(dtype)))
+    return jnp.asarray(_spaced(start, end, steps, dtype).astype(held(dtype)))
 
 
 @torch_rule("aten.logspace")
 def _logspace(start: Operand, end: Operand, steps: int, base: float, dtype: DType | None) -> Array:
-    return jnp.asarray((base ** _spaced(start, end, steps)).astype(held(dtype)))
+    return jnp.asarray((base ** _spaced(start, end, steps, dtype)).astype(held(dtype)))
 
 
 def _window(shape: Function) -> Function:

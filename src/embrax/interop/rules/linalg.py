@@ -157,6 +157,11 @@ def _reflections(x: Array, factors: Array) -> Array:
     return lax.scan(reflect, identity, (normals, jnp.moveaxis(factors, -1, 0)), reverse=True)[0]
 
 
+def _powers(x: Array, N: int | None) -> Array:
+    x = jnp.atleast_1d(x if is_inexact(x) else as_long(x))
+    return jnp.stack([x**i for i in range(N or x.shape[-1])], -1)
+
+
 def _determinant(x: Array) -> Any:
     return jnp.linalg.det(x) if x.size else jnp.ones(x.shape[:-2], x.dtype)
 
@@ -203,7 +208,7 @@ aten_rules(
             _with_status(jnp.linalg.inv(a))[1],
         ),
         "linalg_householder_product orgqr": _reflections,
-        "linalg_vander": lambda x, N: jnp.stack([x**i for i in range(N or x.shape[-1])], -1),
+        "linalg_vander": _powers,
         "linalg_svdvals": lambda x, driver: jnp.linalg.svdvals(x),
         "logdet": _log_determinant,
         "trace": lambda x: jnp.trace(x if is_inexact(x) else as_long(x)),

@@ -15,6 +15,7 @@ from embrax.interop.rules.operands import (
     Function,
     Operand,
     as_long,
+    axes_of,
     axis_of,
     cast,
     floating,
@@ -118,21 +119,28 @@ aten_rules(
 
 
 def _quantile(
-    function: Function, x: Array, q: Operand, dim: int | None, keepdim: bool, interpolation: str
-) -> Any:
-    q, axis = cast(q, x.dtype), dim if x.ndim else None
-    if interpolation == "nearest":
-        # PyTorch rounds a rank that lies halfway to the even one.
-        last = (~jnp.isnan(x)).sum(axis, keepdims=keepdim) - 1
-        rank = q.reshape(q.shape + (1,) * last.ndim) * last
-        low, high = (function(x, q, axis, method=m, keepdims=keepdim) for m in ("lower", "higher"))
-        return jnp.where(jnp.round(rank) > rank, high, low)
-    return function(x, q, axis, method=interpolation, keepdims=keepdim)
+    skips_nan: bool, x: Array, q: Operand, dim: int | None, keepdim: bool, interpolation: str
+) -> Array:
+    axes, q = axes_of(x, dim), cast(q, x.dtype)
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdim or i not in axes]
+    x = _sort(x.ravel() if dim is None or not x.ndim else jnp.moveaxis(x, dim, -1))[0]
+    count = (~jnp.isnan(x)).sum(-1, keepdims=True)
+    rank = q.ravel() * jnp.maximum(count - 1, 0)
+    rank = rank if skips_nan else jnp.where(count < x.shape[-1], x.shape[-1] - 1, rank)
+    low, high, nearest = (
+        jnp.take_along_axis(x, whole(rank).astype(np.int32), -1)
+        for whole in (jnp.floor, jnp.ceil, jnp.round)
+    )
+    between = low + (high - low) * (0.5 if interpolation == "midpoint" else rank % 1)
+    result = {"lower": low, "higher": high, "nearest": nearest}.get(interpolation, between)
+    return jnp.moveaxis(result, -1, 0).reshape((*q.shape, *shape))
 
 
 aten_rules(
-    {"nanquantile": jnp.nanquantile, "quantile": jnp.quantile},
-    lambda function: functools.partial(_quantile, function),
+    {
+        "nanquantile": functools.partial(_quantile, True),
+        "quantile": functools.partial(_quantile, False),
+    }
 )
 
 
@@ -185,6 +193,6 @@ def _count_each(x: Array, weights: Array | None, length: int) -> Array:
 
 @torch_rule("aten.nonzero_static")
 def _nonzero_places(x: Array, size: int, fill_value: int) -> Array:
-    if not x.ndim:
-        return jnp.zeros((size, 0), held(np.int64))
+    if not x.ndim or not x.size:
+        return jnp.full((size, x.ndim), fill_value, held(np.int64))
     return jnp.argwhere(x, size=size, fill_value=fill_value)

@@ -63,7 +63,8 @@ def _polygamma(x: Array, n: int) -> Array:
         pole = jax.grad(lambda x, inner=pole: inner(x).sum())
     value = lax.polygamma(jnp.full_like(x, n), jnp.where(x < 0, 1 - x, x))
     reflected = (-1) ** n * value - pole(jnp.where(x < 0, x - jnp.round(x), 0.5))
-    return jnp.where(x < 0, reflected, value)
+    is_pole = (x <= 0) & (x == jnp.round(x))
+    return jnp.where(is_pole, (-1) ** (n + 1) * math.inf, jnp.where(x < 0, reflected, value))
 
 
 @jax.custom_jvp

@@ -59,6 +59,11 @@ def _einsum(equation: str, operands: Sequence[Array], path: Ints | None) -> Arra
     return result.sum(range(result.ndim - len(output)), result.dtype)
 
 
+def _kronecker(x: Array, y: Array) -> Array:
+    x, y = promoted(x, y)
+    return jnp.kron(x.astype(jnp.uint8), y) > 0 if x.dtype == bool else jnp.kron(x, y)
+
+
 def _tensordot(x: Array, y: Array, x_dims: Ints, y_dims: Ints) -> Array:
     """An axis of size 1 broadcasts against its partner."""
     x, y = for_products(x, y)
@@ -73,7 +78,7 @@ aten_rules(
         "bilinear": F.bilinear,
         "cross": lambda x, y, dim: jnp.cross(x, y, axis=x.shape.index(3) if dim is None else dim),
         "inner": lambda x, y: jnp.inner(*for_products(x, y)),
-        "kron": lambda x, y: jnp.kron(*promoted(x, y)),
+        "kron": _kronecker,
         "linalg_cross": lambda x, y, dim: jnp.cross(x, y, axis=dim),
         "linalg_multi_dot chain_matmul": lambda xs: functools.reduce(matmul, xs),
         "linalg_vecdot": lambda x, y, dim: jnp.multiply(*for_products(x.conj(), y)).sum(dim),
@@ -97,8 +102,9 @@ def _grouped_product(
     if ends is None:
         result = matmul(x, y)
     elif x.ndim == y.ndim:
-        axes = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), (1,), ())
-        result = lax.ragged_dot_general(x, y, jnp.diff(ends, prepend=0), axes)
+        # JAX cannot differentiate a ragged product whose groups lie on the summed axis.
+        groups = jnp.searchsorted(ends, jnp.arange(len(y)), side="right")
+        result = matmul(jnp.where(groups == jnp.arange(len(ends))[:, None, None], x, 0), y)
     elif x.ndim == 2:
         result = lax.ragged_dot(x, y, jnp.diff(ends, prepend=0))
     else:

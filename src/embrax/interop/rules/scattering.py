@@ -93,9 +93,11 @@ def _write(
         return _set(x, places, values)
     if not include_self:
         x = _set(x, places, _neutral(reduce, x.dtype))
+    if x.dtype == np.bool_:
+        reduce = "amin" if reduce in ("amin", "prod") else "amax"
     if reduce == "prod":
         return _product(x, places, values)
-    if reduce in ("amax", "amin") or x.dtype == np.bool_:
+    if reduce in ("amax", "amin"):
         at = _at(x, places)
         return (at.min if reduce == "amin" else at.max)(values, mode="clip")  # type: ignore[no-any-return]
     wide, values = (widen(x), widen(values)) if is_half(x) else (x, values)
