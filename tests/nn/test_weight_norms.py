@@ -99,3 +99,10 @@ def test_a_model_trains_alike_on_one_device_and_several_and_resumes(tmp_path):
     assert_close(*results, 1e-4)
     ex.save(state.model, tmp_path / "net.safetensors")
     assert_close(ex.load(build(), tmp_path / "net.safetensors").eval()(X), state.model.eval()(X))
+
+
+@pytest.mark.parametrize("norm", [utils.weight_norm, parametrizations.spectral_norm])
+def test_a_norm_gives_the_same_values_before_and_after_init(norm):
+    before = pickle.loads(pickle.dumps(nn.Sequential(norm(nn.Linear(3, 2))))).init(KEY)
+    after = norm(nn.Sequential(nn.Linear(3, 2)).init(KEY)[0])
+    assert_close(before[0], after, 0)

@@ -37,7 +37,8 @@ class Placeholder:
     """Stands in a parameter or buffer field until `init` or `load` fills it.
 
     A size is `None` where an `nn.Lazy*` layer has yet to infer it. `steps` are the casts and
-    maps that wait for the values.
+    maps that wait for the values. With `drawn_as=(own, other)`, one whose path ends in `own` takes
+    the key of the path that ends in `other`, so that several can be computed from one draw.
     """
 
     drawn_shape: tuple[Any, ...]
@@ -45,6 +46,7 @@ class Placeholder:
     init: Initializer
     placement: Placement = None
     steps: tuple[Callable[[Array], Array] | np.dtype[Any], ...] = ()
+    drawn_as: tuple[str, str] = ("", "")
 
     @functools.cached_property
     def _result(self) -> tuple[tuple[Any, ...], np.dtype[Any]]:
@@ -92,6 +94,11 @@ class Placeholder:
     def placed(self, placement: Placement) -> "Placeholder":
         return dataclasses.replace(self, placement=placement)
 
+    def key_path(self, path: str) -> str:
+        """The path from which the key is derived, when the placeholder stands at `path`."""
+        own, other = self.drawn_as
+        return path.removesuffix(own) + other if path.endswith(own) else path
+
     def materialize(self, key: Array) -> Array:
         """Runs the recipe. A sharded array is made in its shards, never whole on one device."""
         self._require_sized()
@@ -120,7 +127,8 @@ class Placeholder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Devices cannot be pickled. As for an array, the copy goes to the default one.
-        return Placeholder, (self.drawn_shape, self.drawn_dtype, self.init, None, self.steps)
+        recipe = self.drawn_shape, self.drawn_dtype, self.init
+        return Placeholder, (*recipe, None, self.steps, self.drawn_as)
 
     def __repr__(self) -> str:
         sizes = ",".join("?" if size is None else str(size) for size in self.shape)

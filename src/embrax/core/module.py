@@ -206,7 +206,8 @@ class Module(Node, metaclass=_ModuleMeta):
             if not isinstance(leaf.value, Placeholder):
                 return leaf.value
             try:
-                return leaf.value.materialize(fold_in(key, *stable_hash(leaf.path)))
+                words = stable_hash(leaf.value.key_path(leaf.path))
+                return leaf.value.materialize(fold_in(key, *words))
             except EmbraxError as error:
                 raise type(error)(f"{leaf.path}: {error}") from None
 

@@ -1,5 +1,6 @@
 """Putting one parameter of a layer into a form, and taking it out again."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 from jax import Array
@@ -10,6 +11,7 @@ from embrax.core.edit import set_frozen
 from embrax.core.errors import ConfigError
 from embrax.core.fields import buffer, param
 from embrax.core.infer import Unsized
+from embrax.core.lazy import Placeholder
 from embrax.core.module import Module
 from embrax.core.node import (
     N,
@@ -113,14 +115,18 @@ def _add(layer: N, form: Form, weight: Array) -> N:
     if taken := sorted(name for name in names if hasattr(base, name) or name in held):
         raise ConfigError(f"{base.__name__} has a {taken[0]} already. Give that another name.")
     fields = with_parameter(layer, stored_fields(layer), form.name, None)
-    values, count = form.split(weight), len(form.keys.params)
+    paths, count = (*form.keys.params, *form.keys.buffers), len(form.keys.params)
+    values: list[Any] = [
+        dataclasses.replace(x, drawn_as=(path, form.name)) if isinstance(x, Placeholder) else x
+        for path, x in zip(paths, form.split(weight), strict=True)
+    ]
     if form.is_nested:
         originals = {x.rpartition(".")[2]: values[i] for i, x in enumerate(form.keys.params)}
         steps = (SingularVectors(*values[count:]),) if form.keys.buffers else ()
         holder = Parametrization(**originals, steps=steps).train(layout_of(layer).training)
         fields = _with_nested(layer, fields, {**_nested(fields, forms), form.name: holder})
     else:
-        fields |= zip((*form.keys.params, *form.keys.buffers), values, strict=True)
+        fields |= zip(paths, values, strict=True)
     new: N = recast(layer, derived_class(base, (*forms, form)), fields)
     new = with_layout(new, frozen=layout_of(new).frozen - {form.name})
     return set_frozen(new, set(form.keys.params), True) if is_frozen(layer, form.name) else new
