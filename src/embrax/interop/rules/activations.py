@@ -63,6 +63,6 @@ aten_rules(
         "silu": F.silu,
         "softplus": F.softplus,
         "softshrink": F.softshrink,
-        "threshold": lambda x, limit, value: F.threshold(x, limit, cast(value, x.dtype)),
+        "threshold": lambda x, limit, value: jnp.where(x <= limit, cast(value, x.dtype), x),
     }
 )

@@ -61,7 +61,7 @@ aten_rules(
     {
         "empty empty_strided zeros": lambda shape, *_, dtype: _full(shape, 0.0, dtype),
         "empty_like zeros_like zero": lambda x, dtype=None: _full_like(x, 0, dtype),
-        "eye": lambda *sizes, dtype: jnp.eye(*sizes, dtype=held(dtype)),
+        "eye": lambda rows, columns=None, *, dtype: jnp.eye(rows, columns, dtype=held(dtype)),
         "new_empty new_empty_strided new_zeros": lambda x, shape, *_, dtype: _new_full(
             x, shape, 0, dtype
         ),

@@ -1,6 +1,7 @@
 """Complex numbers and Fourier transforms."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def _transform(kind: str, x: Array, sizes: Ints | None, dims: Ints | None, norm:
         return _transform("rfft", x, sizes, dims, norm).conj()
     dims = tuple(range(-len(sizes or x.shape), 0)) if dims is None else dims
     lengths = [x.shape[dim] if n == -1 else n for n, dim in zip(sizes or (), dims, strict=False)]
-    steps = list(zip(lengths or [None] * len(dims), dims, strict=True))
+    steps: list[tuple[int | None, int]] = list(itertools.zip_longest(lengths, dims))
     x = widen(x)
     if kind == "rfft":
         x = jnp.fft.rfft(x, *steps.pop(), norm)
@@ -138,7 +139,7 @@ def _istft(
     inverse = jnp.fft.ifft if return_complex else jnp.fft.irfft
     frames = inverse(x.mT, size, norm="ortho" if normalized else None) * window
     signal = _overlap_add(frames, hop)
-    envelope = _overlap_add(jnp.broadcast_to(window * window.conj(), frames.shape[-2:]), hop)
+    envelope = _overlap_add(jnp.broadcast_to(window * window, frames.shape[-2:]), hop)
     start = size // 2 * center
     length = len(envelope) - 2 * start if length is None else length
     result = signal[..., start : start + length] / envelope[start : start + length]

@@ -10,7 +10,15 @@ from jax import Array, lax
 
 from embrax.core.precision import for_sums
 from embrax.interop.rules.arithmetic import clamp
-from embrax.interop.rules.operands import DType, Ints, Operand, as_long, cast, is_inexact
+from embrax.interop.rules.operands import (
+    DType,
+    Ints,
+    Operand,
+    as_long,
+    cast,
+    float_limits,
+    is_inexact,
+)
 from embrax.interop.rules.reductions import vector_norm
 from embrax.interop.table import Unsupported, aten_rules, torch_rule
 
@@ -76,9 +84,9 @@ def _svd(x: Array, full: bool, driver: str | None = None) -> tuple[Array, Array,
     """The vectors that only complete a basis have no gradient."""
     u, values, vh = jnp.linalg.svd(x, False)
     if full and x.shape[-2] != x.shape[-1]:
-        whole, count = jnp.linalg.svd(lax.stop_gradient(x)), values.shape[-1]
-        u = jnp.concatenate([u, whole.U[..., count:]], -1)
-        vh = jnp.concatenate([vh, whole.Vh[..., count:, :]], -2)
+        (left, _, right), count = jnp.linalg.svd(lax.stop_gradient(x)), values.shape[-1]
+        u = jnp.concatenate([u, left[..., count:]], -1)
+        vh = jnp.concatenate([vh, right[..., count:, :]], -2)
     return u, values, vh
 
 
@@ -95,7 +103,7 @@ def _cutoff(values: Array, size: int, atol: Operand, rtol: Operand) -> Array:
     """The singular value at or below which a direction counts as missing."""
     atol = cast(0 if atol is None else atol, values.dtype)
     if rtol is None:
-        rtol = jnp.where(atol > 0, 0, jnp.finfo(values.dtype).eps * size)
+        rtol = jnp.where(atol > 0, 0, float_limits(values.dtype).eps * size)
     return jnp.maximum(atol, rtol * values.max(-1, initial=0))
 
 
@@ -126,13 +134,10 @@ def _matrix_norm(x: Array, order: Any, dims: Ints, keepdim: bool, dtype: DType |
         sizes = jnp.linalg.svdvals(x)
     else:
         sizes = vector_norm(x, 1, -2 if abs(order) == 1 else -1)
-    result = (
-        sizes.sum(-1)
-        if order == "nuc"
-        else sizes.max(-1, initial=0)
-        if order > 0
-        else sizes.min(-1)
-    )
+    if order == "nuc" or not sizes.shape[-1]:
+        result = sizes.sum(-1)
+    else:
+        result = sizes.max(-1) if order > 0 else sizes.min(-1)
     return jnp.expand_dims(result, dims) if keepdim else result
 
 
@@ -145,7 +150,7 @@ def _norm(x: Array, order: Any, dims: Ints | None, keepdim: bool, dtype: DType |
 
 def _reflections(x: Array, factors: Array) -> Array:
     """The first columns of a product of Householder reflections. LAPACK's has no gradient."""
-    identity = jnp.broadcast_to(jnp.eye(*x.shape[-2:], dtype=x.dtype), x.shape)
+    identity = jnp.broadcast_to(jnp.eye(x.shape[-2], x.shape[-1], dtype=x.dtype), x.shape)
     if not factors.size:
         return identity
     normals = jnp.moveaxis(jnp.tril(x, -1) + identity, -1, 0)[: factors.shape[-1], ..., None]

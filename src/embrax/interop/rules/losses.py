@@ -22,13 +22,13 @@ def _loss(function: Function, settings: str, operands: int = 2) -> Function:
     return rule
 
 
-def _ctc(log_probs: Array, targets: Array, *lengths: Any, **settings: Any) -> Array:
+def _ctc(log_probs: Array, targets: Array, *lengths: Any, **settings: Any) -> Any:
     frames, labels = (np.array(x) if isinstance(x, tuple) else x for x in lengths)
     return F.ctc_loss(log_probs, targets, frames, labels, **settings)
 
 
 @torch_rule("aten.kl_div")
-def _kl_div(x: Array, target: Array, reduction: int, log_target: bool) -> Array:
+def _kl_div(x: Array, target: Array, reduction: int, log_target: bool) -> Any:
     """`F.kl_div` warns of a mean over all elements, as PyTorch already has."""
     if _REDUCTIONS[reduction] == "mean":
         return F.kl_div(x, target, reduction="none", log_target=log_target).mean()

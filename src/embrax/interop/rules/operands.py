@@ -44,6 +44,10 @@ def is_inexact(x: Array | DType) -> bool:
     return bool(jnp.issubdtype(x if isinstance(x, np.dtype) else x.dtype, jnp.inexact))
 
 
+def float_limits(dtype: DType) -> Any:
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def _kind(dtype: DType) -> int:
     return next(i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
 
@@ -75,7 +79,7 @@ def cast(value: Operand, dtype: Any) -> Array:
         limits = np.iinfo(dtype if dtype.itemsize >= 4 else np.int32)
         return jnp.asarray(np.array(int(min(max(value, limits.min), limits.max))).astype(dtype))
     if jnp.issubdtype(dtype, jnp.floating) and math.isfinite(value):
-        most = float(jnp.finfo(dtype).max)
+        most = float(float_limits(dtype).max)
         value = min(max(value, -most), most)
     return jnp.asarray(value, dtype)
 

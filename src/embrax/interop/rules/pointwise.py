@@ -10,7 +10,14 @@ from jax import Array, lax
 from jax.scipy import special
 
 from embrax.core.precision import for_sums
-from embrax.interop.rules.operands import Function, cast, elementwise, floating, is_inexact
+from embrax.interop.rules.operands import (
+    Function,
+    cast,
+    elementwise,
+    float_limits,
+    floating,
+    is_inexact,
+)
 from embrax.interop.table import aten_rules, torch_rule
 
 
@@ -58,7 +65,7 @@ def _polygamma(x: Array, n: int) -> Array:
     """XLA's is wrong below zero, so that side is reflected."""
     if not n:
         return _digamma(x)
-    pole: Function = lambda x: math.pi / jnp.tan(math.pi * x)  # noqa: E731
+    pole: Function = lambda x: math.pi * jnp.cos(math.pi * x) / jnp.sin(math.pi * x)  # noqa: E731
     for _ in range(n):
         pole = jax.grad(lambda x, inner=pole: inner(x).sum())
     value = lax.polygamma(jnp.full_like(x, n), jnp.where(x < 0, 1 - x, x))
@@ -179,7 +186,7 @@ aten_rules(
 def _nan_to_num(x: Array, nan: Any, posinf: Any, neginf: Any) -> Array:
     if not is_inexact(x):
         return x
-    limits = jnp.finfo(x.dtype)
+    limits = float_limits(x.dtype)
     defaults = 0.0, float(limits.max), float(limits.min)
     tests = jnp.isnan(x), jnp.isposinf(x), jnp.isneginf(x)
     for test, value, default in zip(tests, (nan, posinf, neginf), defaults, strict=True):

@@ -26,7 +26,9 @@ def _added(product: Function) -> Function:
 
     def rule(x: Array, *operands: Any, beta: Operand, alpha: Operand) -> Any:
         result = scaled(product(*operands), alpha)
-        return result if is_number(beta) and beta == 0 else result + scaled(*for_products(x), beta)
+        return (
+            result if is_number(beta) and beta == 0 else result + scaled(for_products(x)[0], beta)
+        )
 
     return rule
 
@@ -35,7 +37,7 @@ aten_rules(
     {
         "addbmm": lambda x, y: jnp.einsum("bij,bjk->ik", *for_products(x, y)),
         "addmm addmv baddbmm": matmul,
-        "addr": lambda x, y: jnp.outer(*for_products(x, y)),
+        "addr": lambda x, y: jnp.multiply(*for_products(x[:, None], y)),
     },
     _added,
 )

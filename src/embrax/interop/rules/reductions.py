@@ -80,8 +80,9 @@ aten_rules(
     {
         "amax max.default": jnp.max,
         "amin min.default": jnp.min,
-        "aminmax": lambda *args, keepdims: tuple(
-            f(*args, keepdims=keepdims) for f in (jnp.min, jnp.max)
+        "aminmax": lambda x, axes, keepdims: (
+            x.min(axes, keepdims=keepdims),
+            x.max(axes, keepdims=keepdims),
         ),
         "count_nonzero": lambda x, axes, keepdims: as_long(x != 0).sum(axes),
         "logsumexp special_logsumexp": _log_sum_exp,
@@ -111,13 +112,13 @@ def _moments(
     is_root: bool,
     with_mean: bool,
     x: Array,
-    dim: Dims = None,
+    dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
     correction: float | None = None,
 ) -> Any:
-    if isinstance(dim, bool):  # One overload has no dim.
-        dim, unbiased = None, dim
+    # One overload has no dim.
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     results = _spread(x, dim, unbiased if correction is None else correction, keepdim, is_root)
     return results if with_mean else results[0]
 

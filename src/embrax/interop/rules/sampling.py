@@ -16,6 +16,7 @@ from embrax.interop.rules.operands import (
     Operand,
     as_long,
     cast,
+    float_limits,
     held,
     invalid,
     is_inexact,
@@ -67,12 +68,17 @@ def _normal(key: Array, shape: Ints, dtype: DType, mean: Operand = 0, std: Opera
     return mean + std * random.normal(key, shape, _wide(dtype))
 
 
+def _largest_whole(dtype: DType) -> int:
+    if is_inexact(dtype):
+        return 1 << (int(float_limits(dtype).nmant) + 1)
+    return 1 if dtype.kind == "b" else np.iinfo(dtype).max
+
+
 def _integers(key: Array, shape: Ints, dtype: DType, *limits: Operand) -> Array:
     low, high = (0, *limits, None)[:2] if len(limits) < 2 else limits
     whole = held(np.int64)
     if high is None:
-        most = 2 ** (jnp.finfo(dtype).nmant + 1) if is_inexact(dtype) else cast(-1, dtype).item()
-        high = min((np.iinfo(dtype).max if dtype.kind in "iu" else most) + 1, np.iinfo(whole).max)
+        high = min(_largest_whole(dtype) + 1, np.iinfo(whole).max)
     require_exact(whole, low, high)
     return random.randint(key, shape, cast(low, whole), cast(high, whole), whole)
 

@@ -47,8 +47,8 @@ for _dims in (1, 2, 3):
 
 def _resize(mode: str, antialias: bool, x: Array, size: Ints | None, *settings: Any) -> Array:
     """`settings` is `align_corners` where the mode has it, then the factors or a list of them."""
-    corners, *factors = (None, *settings) if mode.startswith("nearest") else settings
-    factors = factors[0] if isinstance(factors[0], Sequence) else factors
+    corners, *rest = (None, *settings) if mode.startswith("nearest") else settings
+    factors: Any = rest[0] if isinstance(rest[0], Sequence) else rest
     resize = functools.partial(F.interpolate, mode=mode, align_corners=corners, antialias=antialias)
     size = None if size is None else tuple(known(n, "A size") for n in size)
     if not any(factors):

@@ -131,7 +131,7 @@ aten_rules(
 )
 aten_rules(
     {
-        "alias alias_copy clone contiguous lift_fresh lift_fresh_copy positive": lambda x: x,
+        "alias alias_copy clone contiguous lift_fresh_copy positive": lambda x: x,
         "broadcast_tensors": lambda xs: tuple(
             jnp.broadcast_to(x, jnp.broadcast_shapes(*(x.shape for x in xs))) for x in xs
         ),
