@@ -329,6 +329,7 @@ def other_operators():
     yield aten.pad_sequence, [x[0], x[1, :1]], True, 2.0, "left"
     yield aten.pad_sequence, [x[0], x[1, :1]]
     yield aten.embedding, torch.arange(6).view(3, 2), index
+    yield on(F.embedding_bag, x[0], padding_idx=-1), index[None]
     yield aten.linear, x, normal(4)
     yield aten.convolution, x, normal(3, 2, 2), normal(2), [2], [1], [1], True, [1], 1
     yield aten.convolution, x[None], normal(4, 1, 2, 2), None, [1], [1], [1], False, [0], 2

@@ -64,7 +64,6 @@ DROPPED = {
     "nn.functional.local_response_norm": _is_whole,
     "nn.functional.batch_norm": lambda x: x.input.ndim < 2,
     "nn.functional.hinge_embedding_loss": lambda x: (x.args[0].abs() != 1).any(),
-    "nn.functional.group_norm": _has_negative_eps,
     "nn.functional.rms_norm": _has_negative_eps,
     "nn.functional.embedding_bag": lambda x: x.kwargs.get("scale_grad_by_freq"),
     "nn.functional.one_hot": lambda x: x.kwargs["num_classes"] == -1,
@@ -72,11 +71,13 @@ DROPPED = {
     # Which of equal values is picked.
     "kthvalue": _is_whole,
     "topk": _is_whole,
+    "sort argsort": lambda x: x.input.dtype == torch.bool and not x.kwargs.get("stable"),
     "mode": lambda x: x.input.numel() > 1000,
     # These write through a view, which `replay` does not follow.
     "nn.functional.embedding*": lambda x: x.kwargs.get("max_norm"),
     # PyTorch's own rounding error is above the tolerance.
     "logcumsumexp": lambda x: (x.input > 1000).any(),
+    "nn.functional.group_norm": lambda x: _has_negative_eps(x) or x.input.numel() == 2,
     "nn.functional.layer_norm": lambda x: _has_negative_eps(x) or x.input.numel() == 1,
 }
 

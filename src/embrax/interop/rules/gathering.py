@@ -85,7 +85,7 @@ def _shorten_rows(weight: Array, index: Array, max_norm: float, p: float) -> Arr
     return jnp.where(is_read[:, None], shortened, weight)
 
 
-@torch_rule("aten.embedding_bag", "aten._embedding_bag")
+@torch_rule("aten.embedding_bag")
 def _embedding_bag(
     weight: Array,
     index: Array,
@@ -102,8 +102,8 @@ def _embedding_bag(
         raise Unsupported("scale_grad_by_freq is not supported for bags.")
     count, rows = len(offsets) - include_last_offset, F.embedding(index, weight)
     bags = jnp.searchsorted(offsets, jnp.arange(len(index)), side="right") - 1
-    if padding is not None and padding >= 0:
-        bags = jnp.where(index == padding, count, bags)
+    if padding is not None:
+        bags = jnp.where(index == padding % len(weight), count, bags)
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)[:, None]
     if mode == 2:
         fixed = lax.stop_gradient(rows)
@@ -114,3 +114,9 @@ def _embedding_bag(
         return jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0), None, None, None
     totals = jax.ops.segment_sum(rows if factors is None else rows * factors[:, None], bags, count)
     return totals / cast(jnp.maximum(sizes, 1), totals.dtype) if mode else totals, None, None, None
+
+
+@torch_rule("aten._embedding_bag")
+def _private_embedding_bag(*args: Any) -> tuple[Array, None, None, None]:
+    """Here a `padding_idx` of -1 means none, and not the last row."""
+    return _embedding_bag(*args[:-1]) if args[-1] == -1 else _embedding_bag(*args)

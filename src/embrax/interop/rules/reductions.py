@@ -157,7 +157,7 @@ def _renorm(x: Array, p: float, dim: int, maxnorm: float) -> Array:
 
 @torch_rule("aten.sum_to_size")
 def _sum_to_size(x: Array, size: tuple[int, ...]) -> Array:
-    if x.shape == size:
+    if size and x.shape == size:
         return x
     padded = (1,) * (x.ndim - len(size)) + size
     return _summand(x, None).sum([i for i, n in enumerate(padded) if n == 1]).reshape(size)
