@@ -236,6 +236,11 @@ def test_what_cannot_be_honoured_is_refused(call, reason):
         run(*call, rng=functools.partial(jax.random.key, 0))
 
 
+def test_integers_spaced_between_traced_bounds_are_refused():
+    with pytest.raises(Unsupported, match="off by one"):
+        run(aten.linspace.Tensor_Scalar, np.array(0), 50, 50, dtype=torch.int64)
+
+
 @pytest.mark.parametrize("name", ["nonzero", "masked_select", "_unique2", "where", "as_strided"])
 def test_operators_that_depend_on_data_or_memory_have_no_rule(name):
     assert find_rule(f"aten.{name}.default") is None

@@ -59,6 +59,7 @@ DROPPED = {
     "_upsample_bilinear2d_aa": lambda x: "scales_h" in x.kwargs,
     "cov": lambda x: _has_tensor(x.kwargs.values()),
     "repeat_interleave": lambda x: _has_tensor(x.kwargs.values()) and "output_size" not in x.kwargs,
+    "*space.tensor_overload": lambda x: x.kwargs.get("dtype") in (torch.int64, torch.bool),
     "tensor_split": lambda x: _has_tensor(x.args),
     "nn.functional.avg_pool?d": _is_whole,
     "nn.functional.local_response_norm": _is_whole,

@@ -102,7 +102,12 @@ def _arange(*given: Operand, dtype: DType | None) -> Array:
 
 def _spaced(start: Operand, end: Operand, steps: int, dtype: DType | None) -> Any:
     if dtype is not None and not is_inexact(dtype):
-        start, end = (cast(x, dtype) if is_traced(x) else int(x) for x in (start, end))
+        if any(map(is_traced, (start, end))):
+            raise Unsupported(
+                "Integers between tensor bounds could be off by one, as PyTorch finds them in "
+                "float64. Pass numbers, or ask for floats and round them."
+            )
+        start, end = int(start), int(end)
     if any(map(is_traced, (start, end))):
         return lax.stop_gradient(jnp.linspace(start, end, steps))
     return np.linspace(np.asarray(start).item(), np.asarray(end).item(), steps)
