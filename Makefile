@@ -26,7 +26,7 @@ lint: $(VENV)/.with-lint
 	$(BIN)/mypy
 	MYPYPATH=src $(BIN)/mypy tests/typing/program.py
 
-parity: $(VENV)/.with-parity
+parity: $(VENV)/vision
 	$(PYTEST) tests/parity $(ARGS)
 
 # JAX would try to start the devices whose compilers are installed, so those get their own folder.
@@ -56,6 +56,11 @@ $(BIN)/python:
 $(VENV)/.with-compilers: $(VENV)/.with-compile
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==0.10.2 \
 		jax-cuda13-plugin==0.10.2 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	@touch $@
+
+# torchvision's compiled operators need a CUDA build of torch, so only the tests that know that see it.
+$(VENV)/vision: $(VENV)/.with-parity
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ timm torchvision==0.28.0
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python

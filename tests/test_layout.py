@@ -18,6 +18,7 @@ BELOW = {
     "nn": {"core", "kernels"},
     "train": {"core", "kernels", "parallel", "records", "data"},
     "models": {"core", "nn", "records"},
+    "interop": {"core", "nn", "kernels", "records"},
     "testing": {"core", "nn", "records", "parallel"},
 }
 

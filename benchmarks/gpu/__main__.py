@@ -56,7 +56,7 @@ def run_together(jobs):
 
 
 def agree(model, one, other):
-    if model == "generate":  # In bfloat16, near ties fall either way.
+    if model.endswith("generate"):  # In bfloat16, near ties fall either way.
         return np.mean(np.equal(one, other)) >= 0.5
     return np.allclose(one, other, rtol=0.03)
 

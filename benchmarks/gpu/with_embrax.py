@@ -39,6 +39,9 @@ def lazy_model(workload):
     sizes = workload.sizes
     if workload.family == "gpt2":
         return ex.models.GPT2(**sizes, dropout=workload.dropout)
+    if workload.family == "llama":
+        model = ex.cast(ex.models.Llama(**sizes, tie_word_embeddings=True), jnp.bfloat16)
+        return nn.add_lora(model, "*.q_proj", "*.v_proj") if workload.trained else model
     if workload.family == "resnet":
         return ex.models.ResNet(50, **sizes)
     if workload.family == "bert":
@@ -49,18 +52,22 @@ def lazy_model(workload):
 
 LOSSES = {
     "gpt2": lambda m, b: m.loss(b["ids"]),
+    "llama": lambda m, b: m.loss(b["ids"]),
     "resnet": lambda m, b: F.cross_entropy(m(b["x"]), b["y"]),
     "bert": lambda m, b: F.cross_entropy(m(b["ids"], b["real"]).reshape(-1, 16), b["y"].ravel()),
     "lstm": lambda m, b: F.cross_entropy(m["head"](m["rnn"](b["x"])[0].mean(1)), b["y"]),
 }
 
 
+def _peers_path(path):
+    path = path.replace("in_proj_", "in_proj.").replace(".base_layer", "")
+    return f"{path}.weight" if ".lora_" in path else path
+
+
 def prepare(workload, idiom):
     lazy = lazy_model(workload)
     arrays = ex.params(lazy) | ex.buffers(lazy)
-    record = {
-        path: weight(path.replace("in_proj_", "in_proj."), x.shape) for path, x in arrays.items()
-    }
+    record = {path: weight(_peers_path(path), x.shape) for path, x in arrays.items()}
     if workload.loss is None:
         model, ids = ex.load_record(ex.cast(lazy, jnp.bfloat16), record), workload.batch["ids"]
         model.generate(ids, ids.shape[1])

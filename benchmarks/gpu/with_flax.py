@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks.gpu.workloads import LEARNING_RATE, WEIGHT_DECAY, gpt2_features, weight
+from benchmarks.gpu.workloads import LEARNING_RATE, WEIGHT_DECAY, weight
 
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 HALF = {"dtype": jnp.bfloat16}
@@ -34,6 +34,8 @@ LAYERS = {
     ),
     "batch_norm": functools.partial(nnx.BatchNorm, momentum=0.9, **HALF),
     "layer_norm": functools.partial(nnx.LayerNorm, epsilon=1e-5, **HALF),
+    "matrix": functools.partial(nnx.Linear, use_bias=False, **HALF),
+    "rms_norm": functools.partial(nnx.RMSNorm, **HALF),
     "embedding": nnx.Embed,
     "lstm": LSTM,
 }
@@ -41,7 +43,7 @@ LAYERS = {
 
 class Net:
     relu, arange, spatial_axes = staticmethod(nnx.relu), staticmethod(jnp.arange), (1, 2)
-    gelu = staticmethod(nnx.gelu)
+    gelu, silu = staticmethod(nnx.gelu), staticmethod(nnx.silu)
 
     def __init__(self, layers, rate=0.0, key=None):
         self.layers, self.rate, self.rngs = layers, rate, nnx.Rngs(0 if key is None else key)
@@ -51,6 +53,12 @@ class Net:
 
     def tied(self, path, x):
         return x @ self.layers[path].embedding[...].astype(x.dtype).T
+
+    def cos_and_sin(self, x):
+        return jnp.cos(x), jnp.sin(x)
+
+    def joined(self, parts, like):
+        return jnp.concatenate(parts, -1).astype(like.dtype)
 
     def images(self, x):
         return x.transpose(0, 2, 3, 1)
@@ -96,9 +104,10 @@ def _filled(keys, like):
     return np.moveaxis(weight(f"{path}.{own}", (outputs, inputs, *space)), (0, 1), (-1, -2))
 
 
-def _generate(sizes, net, prompts):
+def _generate(workload, net, prompts):
     rows, length = prompts.shape
-    shape = rows, 2 * length, sizes["n_head"], sizes["n_embd"] // sizes["n_head"]
+    table, depth, *heads = workload.cache
+    shape = rows, 2 * length, *heads
 
     def extend(caches, ids, start):
         caches, positions = list(caches), start + jnp.arange(ids.shape[1])
@@ -109,14 +118,14 @@ def _generate(sizes, net, prompts):
             mask = jnp.arange(2 * length) <= positions[:, None]
             return net.attention(query, *caches[index], mask=mask[None, None])
 
-        features = gpt2_features(net, sizes, ids, positions, attend)
-        return caches, net.tied("wte", features[:, -1]).argmax(-1, keepdims=True)
+        features = workload.features(net, workload.sizes, ids, positions, attend)
+        return caches, net.tied(table, features[:, -1]).argmax(-1, keepdims=True)
 
     def advance(state, position):
         state = extend(*state, position)
         return state, state[1][:, 0]
 
-    state = extend([[jnp.zeros(shape, jnp.bfloat16)] * 2] * sizes["n_layer"], prompts, 0)
+    state = extend([[jnp.zeros(shape, jnp.bfloat16)] * 2] * depth, prompts, 0)
     rest = jax.lax.scan(advance, state, jnp.arange(length, 2 * length - 1))[1]
     return jnp.concatenate([prompts, state[1], rest.T], 1)
 
@@ -126,13 +135,14 @@ def prepare(workload, idiom):
         rngs, specs = nnx.Rngs(0), workload.layers.items()
         return nnx.Dict({path: LAYERS[kind](*sizes, rngs=rngs) for path, (kind, *sizes) in specs})
 
-    graph, *parts = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
+    trained = nnx.All(nnx.Param, lambda path, _: workload.trained in path[0])
+    graph, *parts = nnx.split(nnx.eval_shape(build), trained, ...)
     params, rest = (jax.tree.map_with_path(_filled, part) for part in parts)
+    if workload.trained:
+        rest = jax.tree.map(lambda x: x.astype(jnp.bfloat16), rest)
     if workload.loss is None:
         params = jax.device_put(jax.tree.map(lambda x: x.astype(jnp.bfloat16), params))
-        generate = jax.jit(
-            lambda p, ids: _generate(workload.sizes, Net(nnx.merge(graph, p, rest)), ids)
-        )
+        generate = jax.jit(lambda p, ids: _generate(workload, Net(nnx.merge(graph, p, rest)), ids))
         generate(params, workload.batch["ids"])
         return lambda: lambda: generate(params, workload.batch["ids"])
 
@@ -143,7 +153,7 @@ def prepare(workload, idiom):
         def loss_fn(params):
             layers = nnx.merge(graph, params, rest, copy=True)
             loss = workload.loss(Net(layers, workload.dropout, own), batch)
-            return loss, nnx.split(layers, nnx.Param, ...)[2]
+            return loss, nnx.split(layers, trained, ...)[2]
 
         (loss, rest), grads = jax.value_and_grad(loss_fn, has_aux=True)(params)
         updates, moments = OPTIMIZER.update(grads, moments, params)

@@ -6,7 +6,7 @@ import torch._functorch.config
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.gpu.workloads import LEARNING_RATE, WEIGHT_DECAY, gpt2_features, weight
+from benchmarks.gpu.workloads import LEARNING_RATE, WEIGHT_DECAY, weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYERS = {
@@ -14,6 +14,8 @@ LAYERS = {
     "conv": lambda i, o, k, stride: nn.Conv2d(i, o, k, stride, k // 2, bias=False),
     "batch_norm": nn.BatchNorm2d,
     "layer_norm": nn.LayerNorm,
+    "matrix": lambda i, o: nn.Linear(i, o, bias=False),
+    "rms_norm": lambda size: nn.RMSNorm(size, 1e-6),
     "embedding": nn.Embedding,
     "lstm": lambda i, o: nn.LSTM(i, o, 2, batch_first=True),
 }
@@ -21,6 +23,7 @@ LAYERS = {
 
 class Net(nn.Module):
     relu, cross_entropy, spatial_axes = staticmethod(F.relu), staticmethod(F.cross_entropy), (2, 3)
+    silu = staticmethod(F.silu)
 
     def __init__(self, workload):
         super().__init__()
@@ -29,16 +32,24 @@ class Net(nn.Module):
             self.layers[path.replace(".", "/")] = layer = LAYERS[kind](*sizes)
             for name, value in layer.named_parameters():
                 value.data = torch.from_numpy(weight(f"{path}.{name}", tuple(value.shape)))
+            if workload.trained not in path:
+                layer.requires_grad_(False).bfloat16()
 
     def forward(self, path, x):
         output = self.layers[path.replace(".", "/")](x)
         return output[0] if isinstance(output, tuple) else output
 
     def tied(self, path, x):
-        return F.linear(x, self.layers[path].weight)
+        return F.linear(x, self.layers[path.replace(".", "/")].weight)
 
     def arange(self, count):
         return torch.arange(count, device=DEVICE)
+
+    def cos_and_sin(self, x):
+        return x.cos(), x.sin()
+
+    def joined(self, parts, like):
+        return torch.cat(parts, -1).to(like.dtype)
 
     def images(self, x):
         return x.contiguous(memory_format=torch.channels_last)
@@ -54,7 +65,11 @@ class Net(nn.Module):
 
     def attention(self, *qkv, mask=None, is_causal=False):
         heads = (x.transpose(1, 2) for x in qkv)
-        return F.scaled_dot_product_attention(*heads, mask, self.rate, is_causal).transpose(1, 2)
+        options = mask, self.rate, is_causal
+        is_grouped = qkv[0].shape[2] != qkv[1].shape[2]
+        return F.scaled_dot_product_attention(*heads, *options, enable_gqa=is_grouped).transpose(
+            1, 2
+        )
 
 
 def _trainer(workload, net, is_compiled):
@@ -62,7 +77,10 @@ def _trainer(workload, net, is_compiled):
     batch = {name: torch.from_numpy(x).to(DEVICE) for name, x in workload.batch.items()}
     batch = {name: x.long() if x.dtype == torch.int32 else x for name, x in batch.items()}
     optimizer = torch.optim.AdamW(
-        net.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+        [x for x in net.parameters() if x.requires_grad],
+        LEARNING_RATE,
+        weight_decay=WEIGHT_DECAY,
+        fused=True,
     )
     loss_fn = torch.compile(workload.loss) if is_compiled else workload.loss
 
@@ -85,10 +103,11 @@ def _generator(workload, net, is_compiled):
     net.to(DEVICE, torch.bfloat16)
     sizes, prompts = workload.sizes, torch.from_numpy(workload.batch["ids"]).to(DEVICE).long()
     rows, length = prompts.shape
-    shape = rows, sizes["n_head"], 2 * length, sizes["n_embd"] // sizes["n_head"]
+    table, depth, heads, size = workload.cache
+    shape = rows, heads, 2 * length, size
     caches = [
         [torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE) for _ in "kv"]
-        for _ in range(sizes["n_layer"])
+        for _ in range(depth)
     ]
     for cache in (x for pair in caches for x in pair):
         torch._dynamo.mark_static_address(cache)
@@ -100,8 +119,8 @@ def _generator(workload, net, is_compiled):
             held = (cache.transpose(1, 2) for cache in caches[index])
             return net.attention(query, *held, mask=net.arange(2 * length) <= positions[:, None])
 
-        features = gpt2_features(net, sizes, ids, positions, attend)
-        return net.tied("wte", features[:, -1]).argmax(-1, keepdim=True)
+        features = workload.features(net, sizes, ids, positions, attend)
+        return net.tied(table, features[:, -1]).argmax(-1, keepdim=True)
 
     decode = torch.compile(extend, mode="reduce-overhead") if is_compiled else extend
 

@@ -25,6 +25,12 @@ class Workload(NamedTuple):
     loss: Callable | None = None
     """`None` for generation."""
     dropout: float = 0.0
+    trained: str = ""
+    """What the paths of trained layers hold. The others are frozen in bfloat16."""
+    features: Callable | None = None
+    """For generation: `features(net, sizes, ids, positions, attend)`."""
+    cache: tuple = ()
+    """For generation: the tied table's path, the layers, the heads of keys, and their size."""
 
 
 def weight(path, shape):
@@ -82,7 +88,8 @@ def gpt2(tiny, dropout=0.0, generates=False):
     if generates:
         ids = _integers(vocabulary, 8, tokens // 8)
         work = 2 * ids.size * blocks + ids.size * head
-        return Workload("gpt2", sizes, layers, {"ids": ids}, work)
+        own = {"features": gpt2_features, "cache": ("wte", depth, heads, width // heads)}
+        return Workload("gpt2", sizes, layers, {"ids": ids}, work, **own)
 
     def loss(net, batch):
         def attend(_, *qkv):
@@ -96,6 +103,73 @@ def gpt2(tiny, dropout=0.0, generates=False):
     batch = {"ids": ids, "next": np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)}
     work = ids.size * (blocks + head + depth * tokens * width)  # Causal attention does half.
     return Workload("gpt2", sizes, layers, batch, work, loss, dropout)
+
+
+def llama_features(net, sizes, ids, positions, attend, adapted=()):
+    size = sizes["hidden_size"] // sizes["num_attention_heads"]
+    cos, sin = net.cos_and_sin(
+        positions[:, None, None] * 1e4 ** (-2 * net.arange(size // 2) / size)
+    )
+
+    def project(path, x):
+        y = net(path, x)
+        y = y + net(f"{path}.lora_B", net(f"{path}.lora_A", x)) if path.endswith(adapted) else y
+        return y.reshape(*x.shape[:2], -1, size)
+
+    def rotate(x):
+        first, second = x[..., : size // 2], x[..., size // 2 :]
+        return net.joined([first * cos - second * sin, second * cos + first * sin], like=x)
+
+    x = net("model.embed_tokens", ids)
+    for index in range(sizes["num_hidden_layers"]):
+        at = f"model.layers.{index}"
+        y = net(f"{at}.input_layernorm", x)
+        query, key, value = (project(f"{at}.self_attn.{name}_proj", y) for name in "qkv")
+        mixed = attend(index, rotate(query), rotate(key), value)
+        x = x + net(f"{at}.self_attn.o_proj", mixed.reshape(x.shape))
+        y = net(f"{at}.post_attention_layernorm", x)
+        gated = net.silu(net(f"{at}.mlp.gate_proj", y)) * net(f"{at}.mlp.up_proj", y)
+        x = x + net(f"{at}.mlp.down_proj", gated)
+    return net("model.norm", x)
+
+
+def smollm2(tiny, generates=False):
+    """Training adapts the queries and values with LoRA of rank 8."""
+    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+    values = (99, 32, 48, 2, 4, 2) if tiny else (49152, 576, 1536, 30, 9, 3)
+    sizes = dict(zip((*names, "num_attention_heads", "num_key_value_heads"), values, strict=True))
+    (vocabulary, width, inner, depth, heads, groups), tokens = values, 64 if tiny else 1024
+    narrow, adapted = width // heads * groups, () if generates else ("q_proj", "v_proj")
+    matrices = {f"self_attn.{x}_proj": (width, narrow if x in "kv" else width) for x in "qkvo"}
+    matrices |= {f"mlp.{x}_proj": (width, inner) for x in ("gate", "up")}
+    matrices["mlp.down_proj"] = inner, width
+    for name in (f"self_attn.{x}" for x in adapted):
+        matrices |= {f"{name}.lora_A": (width, 8), f"{name}.lora_B": (8, matrices[name][1])}
+    layers = {"model.embed_tokens": ("embedding", vocabulary, width)}
+    for at in (f"model.layers.{index}" for index in range(depth)):
+        layers |= {f"{at}.{name}": ("matrix", *shape) for name, shape in matrices.items()}
+        layers |= {f"{at}.{x}_layernorm": ("rms_norm", width) for x in ("input", "post_attention")}
+    layers["model.norm"] = ("rms_norm", width)
+    blocks, head = depth * sum(map(math.prod, matrices.values())), vocabulary * width
+    if generates:
+        ids = _integers(vocabulary, 8, tokens // 8)
+        cache = "model.embed_tokens", depth, groups, width // heads
+        own = {"features": llama_features, "cache": cache}
+        return Workload("llama", sizes, layers, {"ids": ids}, ids.size * (2 * blocks + head), **own)
+
+    def loss(net, batch):
+        def attend(_, *qkv):
+            return net.attention(*qkv, is_causal=True)
+
+        x = llama_features(net, sizes, batch["ids"], net.arange(tokens), attend, adapted)
+        logits = net.tied("model.embed_tokens", x.reshape(-1, width))
+        return net.cross_entropy(logits, batch["next"].reshape(-1))
+
+    ids = _integers(vocabulary, 2 if tiny else 8, tokens)
+    batch = {"ids": ids, "next": np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)}
+    # A frozen weight takes part in two of a step's three products.
+    work = ids.size * (2 * (blocks + head) // 3 + depth * tokens * width)
+    return Workload("llama", sizes, layers, batch, work, loss, trained=".lora_")
 
 
 def resnet50(tiny):
@@ -203,5 +277,7 @@ WORKLOADS = {
     "bert": bert,
     "lstm": lstm,
     "generate": functools.partial(gpt2, generates=True),
+    "smollm2-lora": smollm2,
+    "smollm2-generate": functools.partial(smollm2, generates=True),
 }
 """Generation doubles the length of its prompts."""

@@ -27,6 +27,8 @@ from embrax.core.submodules import map_modules, modules
 from embrax.core.summary import summary
 from embrax.core.tie import tie
 from embrax.data import DataLoader, DistributedSampler
+from embrax.interop.convert import from_torch
+from embrax.interop.table import torch_rule
 from embrax.kernels.switch import reference_kernels
 from embrax.parallel.data_parallel import DataParallel
 from embrax.parallel.pmap import check_replicas, replicate, split_batch, unreplicate
@@ -99,6 +101,7 @@ __all__ = [
     "evaluate",
     "fit",
     "freeze",
+    "from_torch",
     "grad",
     "init_processes",
     "is_initialized",
@@ -133,6 +136,7 @@ __all__ = [
     "tie",
     "to_device",
     "to_record",
+    "torch_rule",
     "trainable",
     "unfreeze",
     "unreplicate",

@@ -145,3 +145,11 @@ def test_a_7b_step_fits_sixteen_devices(topology):
     assert found.temporary_bytes <= 6e9
     if topology.startswith("h100"):  # Weights move, and activations stay.
         assert set(found.collectives) == {"all-gather", "reduce-scatter", "all-reduce"}
+
+
+def test_a_7b_qlora_step_fits_12_gb_even_without_remat():
+    base = nn.quantize(ex.cast(ex.models.Llama(), jnp.bfloat16), "*_proj", bits=4)
+    model, ids = nn.add_lora(base, "*.q_proj", "*.v_proj"), jnp.zeros((1, 2048), jnp.int32)
+    given = model, optax.adamw(1e-4), ex.models.Llama.loss, ids
+    found = ex.estimate(*given, spread_over(H100), autocast=jnp.bfloat16)
+    assert found.state_bytes + found.temporary_bytes <= 12e9

@@ -41,7 +41,7 @@ def test_what_is_absent_is_file_not_found(hub, tmp_path):
         Pretrained("someone/model", None)
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FileNotFoundError, match=r"none of model\.safetensors"):
-        Pretrained("someone/model", None).weights
+        _ = Pretrained("someone/model", None).weights
 
 
 def test_a_name_without_the_extra_says_how_to_install_it(monkeypatch):

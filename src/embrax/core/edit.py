@@ -28,7 +28,7 @@ from embrax.core.node import (
     Node,
     assemble,
     children_of,
-    inline_field,
+    inline_fields,
     layout_of,
     leaves,
     local_name,
@@ -113,8 +113,8 @@ def _replace(value: Any, changes: dict[str, Any]) -> Any:
         pairs = entries(value) or []
         return refill(value, [_replace(item, groups.get(str(key), {})) for key, item in pairs])
     fields = _fields(value)
-    if inline := inline_field(value):
-        others = fields.keys() - {inline}
+    others = fields.keys() - inline_fields(value)
+    for inline in inline_fields(value):
         groups[inline] = {p: x for p, x in changes.items() if p.split(".")[0] not in others}
     for name in fields:
         fields[name] = _replace(fields[name], groups.get(name, {}))

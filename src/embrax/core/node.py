@@ -72,8 +72,8 @@ class Node:
     """The storage behind `Module`: one child for each name in the layout."""
 
     _roles: ClassVar[dict[str, Role]] = {}
-    _inline: ClassVar[str | None] = None
-    """The field, if any, that adds no level to paths, as in `nn.Sequential`."""
+    _inline: ClassVar[tuple[str, ...]] = ()
+    """The fields that add no level to paths, as in `nn.Sequential`."""
     _repeats_children: ClassVar[bool] = False
     """Whether the submodules run in one loop, as in `nn.Stack`."""
     _saved_settings: ClassVar[tuple[str, ...]] = ()
@@ -114,7 +114,7 @@ def roles_of(node: Node | type[Node]) -> dict[str, Role]:
     return node._roles
 
 
-def inline_field(node: Node) -> str | None:
+def inline_fields(node: Node) -> tuple[str, ...]:
     return node._inline
 
 
@@ -127,7 +127,7 @@ def saved_settings(node: Node) -> dict[str, Any]:
 
 
 def local_name(node: Node, field: str) -> str:
-    return "" if field == node._inline else field
+    return "" if field in node._inline else field
 
 
 def open_binding(node: Node) -> Binding | None:

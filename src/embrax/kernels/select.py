@@ -69,6 +69,26 @@ def product(plain: Callable[..., Array], rows: Array, weight: Array) -> Array:
     return lowered_as(on_cpu, plain, like, rows, weight)  # type: ignore[no-any-return]
 
 
+def after(x: Array, codes: Array) -> Array:
+    """`codes`, which seem to XLA to depend on `x`.
+
+    So what is computed from them cannot run early, leave a loop, or be kept for a later use.
+    """
+
+    def barrier(x: Array, codes: Array) -> Array:
+        return jax.lax.optimization_barrier((x, codes))[1]  # type: ignore[no-any-return]
+
+    def on_cpu(target: Target, x: Array, codes: Array) -> Array | None:
+        return linear.seemingly_from(x, codes) if target.platform == "cpu" and x.size else None
+
+    if is_top_level() or uses_reference():
+        return codes
+    x = jax.lax.stop_gradient(x)
+    if varying_axes(x, codes):
+        return barrier(x, codes)
+    return lowered_as(on_cpu, barrier, jax.typeof(codes), x, codes)  # type: ignore[no-any-return]
+
+
 # Without the jit, an eager call would compile the choice of platform anew every time.
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5))
 def grouped_convolution(

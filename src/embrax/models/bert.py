@@ -238,7 +238,7 @@ class Bert(HubModel):
         token_type_ids: Array | None = None,
     ) -> Array:
         """The last hidden states. `attention_mask` is 1 at tokens and 0 at padding."""
-        body = self.bert or self.roberta or self
+        body: Any = self.bert or self.roberta or self
         ids, mask = check_tokens(input_ids, attention_mask)
         types = jnp.zeros((1,) * ids.ndim, jnp.int32)
         types = (
@@ -251,7 +251,7 @@ class Bert(HubModel):
         """transformers' `pooler_output`. Shapes: `(..., tokens, width) -> (..., width)`."""
         if (pooler := (self.bert or self.roberta or self).pooler) is None:
             raise ex.ConfigError("This model has no pooler. Take features[..., 0, :], or a mean.")
-        return pooler(features[..., 0, :])  # type: ignore[no-any-return]
+        return pooler(features[..., 0, :])
 
     def __call__(
         self,

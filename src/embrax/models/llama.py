@@ -85,8 +85,8 @@ class LlamaConfig(HubConfig):
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
     first, second = jnp.split(x, 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x.dtype)
+    halves = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
 
 
 class Attention(ex.Module):

@@ -152,7 +152,8 @@ class ResNet(HubModel):
         """A ResNet of timm or transformers."""
         is_timm = "architecture" in source.config
         arguments = _read_timm(source) if is_timm else _read_transformers(source)
-        return cls(**arguments | ({"num_classes": num_labels} if num_labels else {}) | settings)
+        arguments["num_classes"] = num_labels or arguments["num_classes"]
+        return cls(**arguments | settings)
 
     def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
         is_ours = any(key.endswith("conv1.weight") for key in source.tensors)

@@ -44,7 +44,7 @@ def rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> 
     if given.pop("partial_rotary_factor", 1) != 1 or head_dim % 2:
         raise ex.ConfigError("partial_rotary_factor must be 1, and head_dim even.")
     for key in (*_NEEDED[kind], *given):
-        value = given.get(key)
+        value: Any = given.get(key)
         if key not in _OPTIONAL or not fits(value, float) or value < 0:
             raise ex.ConfigError(
                 f"Rotary scaling of type {kind} cannot take {key!r} as {value!r}. It takes "

@@ -12,7 +12,7 @@ from embrax.nn.results import Generic, Output
 class _Container(Module, metaclass=WritesInit):
     """Layers by position or by name. Named ones are also attributes."""
 
-    _inline: ClassVar[str | None] = "layers"
+    _inline: ClassVar[tuple[str, ...]] = ("layers",)
 
     layers: Any
 

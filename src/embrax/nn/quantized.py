@@ -1,6 +1,8 @@
 """Linear layers whose weights are held in 8 or 4 bits."""
 
+import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,7 +55,12 @@ class QuantizedLinear(Module, metaclass=WritesInit):
         self.bits, (self.out_features, self.in_features) = int(bits), weight.shape
         parts: Any
         if isinstance(weight, Placeholder):
-            parts = [weight.then(functools.partial(_part, self.bits, index)) for index in range(3)]
+            parts = [
+                dataclasses.replace(weight, drawn_as=(name, "weight")).then(
+                    functools.partial(_part, self.bits, index)
+                )
+                for index, name in enumerate(Packed._fields)
+            ]
         else:
             parts = pack(weight, self.bits)
             if not is_traced(weight) and not jnp.isfinite(parts.scale).all():
@@ -83,7 +90,8 @@ def require_plain_linear(user: str, layer: Any) -> None:
             f"{user} needs the layer's input size, which a LazyLinear lacks. "
             "Call model.init(key, example_input), or load a record, first."
         )
-    if not isinstance(layer, Linear) or type(layer).__call__ is not Linear.__call__:
+    is_plain = isinstance(layer, Linear) and type(layer).__call__ is Linear.__call__
+    if not is_plain or isinstance(inspect.getattr_static(layer, "weight"), property):
         raise ConfigError(f"{user} takes a plain nn.Linear, but got a {type(layer).__name__}.")
 
 

@@ -34,7 +34,7 @@ class DataParallel(Module):
     (5, 2)
     """
 
-    _inline: ClassVar[str | None] = "module"
+    _inline: ClassVar[tuple[str, ...]] = ("module",)
 
     module: Any
     # These share their paths with the wrapped module's fields, so their names stay out of its way.

@@ -1,4 +1,4 @@
-"""Low-rank adapters."""
+"""Low-rank adapters, and the quantised layer that takes them."""
 
 from functools import partial
 
@@ -20,7 +20,18 @@ def adapted(m, x):
     return x @ (m.base_layer.weight + 1.5 * m.lora_B @ m.lora_A).T + m.base_layer.bias
 
 
-CASES = [Case("LoRA", partial(lora), (X,), adapted)]
+def quantized(device=None, dtype=None):
+    return nn.QuantizedLinear(nn.Linear(3, 4, device=device, dtype=dtype))
+
+
+def expanded(m, x):
+    return x @ (m.codes * m.scale[:, None]).T + m.bias
+
+
+CASES = [
+    Case("LoRA", partial(lora), (X,), adapted),
+    Case("QuantizedLinear", partial(quantized), (X,), expanded),
+]
 
 ERRORS = [
     ErrorCase("LoRA-rank", lambda: nn.LoRA(nn.Linear(2, 2), 0), ex.ConfigError, "rank must be"),

@@ -1,9 +1,12 @@
 """Real checkpoints of each family from the Hugging Face Hub, against transformers."""
 
 import pydoc_data.topics
+import runpy
+from pathlib import Path
 
 import jax
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as T
@@ -62,3 +65,15 @@ def test_vit_gives_the_same_logits_and_names_its_classes():
     ours, theirs = from_pretrained(name), T.AutoModelForImageClassification.from_pretrained(name)
     assert_close(run(ours, images), output(theirs, images))
     assert ours.config.id2label == theirs.config.id2label
+
+
+def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, monkeypatch):
+    example = Path(__file__).parents[3] / "examples" / "finetune.py"
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(example)
+    assert names["after"] < names["before"] - 0.1
+    theirs = peft.PeftModel.from_pretrained(
+        T.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), "adapter"
+    )
+    tokens = np.asarray(names["tokens"])[None]
+    assert output(theirs, tokens)[0, -25:-1].argmax(-1).tolist() == tokens[0, -24:].tolist()

@@ -93,6 +93,11 @@ aten_rules(
 )
 
 
+@torch_rule("transformers.grouped_mm_fallback")
+def _experts(x: Array, weights: Array, ends: Array) -> Array:
+    return _grouped_product(x, weights, ends, None, None)
+
+
 @torch_rule("aten._grouped_mm")
 def _grouped_product(
     x: Array, y: Array, ends: Array | None, bias: Array | None, out_dtype: DType | None

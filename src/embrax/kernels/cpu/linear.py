@@ -1,4 +1,4 @@
-"""A few rows times a large matrix, as in generation."""
+"""Products with a large matrix: of a few rows, as in generation, or with a quantised one."""
 
 import jax
 from jax import Array
@@ -10,3 +10,9 @@ def weight_first(rows: Array, weight: Array) -> Array:
     """`rows @ weight.T`. XLA repacks a product's second operand, so that is the small one here."""
     turned = jax.lax.optimization_barrier(rows.T)
     return jax.lax.optimization_barrier(weight @ turned).T  # type: ignore[no-any-return]
+
+
+def seemingly_from(x: Array, codes: Array) -> Array:
+    """`codes` as they are. On a CPU, XLA drops barriers early, but cannot see through this."""
+    word = jax.lax.bitcast_convert_type(x[(0,) * x.ndim].real.astype("float32"), "uint32")
+    return codes ^ (jax.lax.population_count(word) > 32).astype(codes.dtype)

@@ -1,7 +1,7 @@
 """The settings of one generation: the call's, then the model's `generation_config`."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import embrax as ex
@@ -25,15 +25,15 @@ _IDLE: dict[str, Any] = {
 }
 """The other settings that change transformers' tokens, with the values at which they do not."""
 
-_RANGES = {
+_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("a number from 0 up", lambda x: 0 <= x < float("inf")),
-    "top_k": ("a whole number from 1 up", lambda x: isinstance(x, numbers.Integral) and x > 0),
+    "top_k": ("a whole number from 1 up", lambda x: x > 0 and isinstance(x, numbers.Integral)),
     "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "repetition_penalty": ("a number above 0", lambda x: 0 < x < float("inf")),
     **dict.fromkeys(
         ("max_new_tokens", "min_new_tokens", "max_length"),
-        ("a whole number from 0 up", lambda x: isinstance(x, numbers.Integral) and x >= 0),
+        ("a whole number from 0 up", lambda x: x >= 0 and isinstance(x, numbers.Integral)),
     ),
 }
 

@@ -93,6 +93,9 @@ def save_adapter(
     holders = {x for x in whole if not x or any(path.startswith(f"{x}.") for path in adapters)}
     whole -= holders
     wanted |= {path for path in record if path.rpartition(".")[0] in whole}
+    # peft fails if it is told of both a head, which it knows of itself, and a part of that head.
+    plain = [x for x in heads if not any(f"{path}.".startswith(x) for path in adapters)]
+    whole = {next((x[:-1] for x in plain if f"{path}.".startswith(x)), path) for path in whole}
     tensors = {
         _PREFIX + re.sub(r"lora_[AB]$", r"\g<0>.weight", _torch_name(model, path)): record[path]
         for path in record

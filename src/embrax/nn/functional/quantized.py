@@ -11,6 +11,7 @@ from jax import Array
 from embrax.core.arrays import widen
 from embrax.core.opaque import transposed_as
 from embrax.core.precision import autocast, for_products, product_dtype
+from embrax.kernels import select
 from embrax.nn.functional.affine import add_bias, linear
 
 BLOCK = 32
@@ -37,7 +38,9 @@ def _level(code: Any) -> Any:
 
 def _nearest(x: Array) -> Array:
     levels = _level(np.arange(16, dtype=np.float32))
-    return sum((x > edge).astype(jnp.uint8) for edge in (levels[1:] + levels[:-1]) / 2)  # type: ignore[return-value]
+    edges = (levels[1:] + levels[:-1]) / 2
+    codes: Array = functools.reduce(jnp.add, [(x > edge).astype(jnp.uint8) for edge in edges])
+    return codes
 
 
 def _divided(x: Array, by: Array) -> Array:
@@ -66,7 +69,7 @@ def pack(weight: Array, bits: int) -> Packed:
     low, high = blocks.min(2), blocks.max(2)
     peak = jnp.where(high > -low, -high, -low)
 
-    def attempt(best: tuple[Array, Array], stretch: Array) -> tuple[tuple[Array, Array], None]:
+    def attempt(best: tuple[Array, Array], stretch: Any) -> tuple[tuple[Array, Array], None]:
         levels = _level(_nearest(_divided(blocks, stretch * peak[..., None])).astype(rows.dtype))
         overlap = (levels * blocks).sum(2)
         fitted = _divided(overlap, (levels * levels).sum(2))
@@ -87,10 +90,10 @@ def expand(packed: Packed, features: int, dtype: Any = None) -> Array:
     if block_scales is None:
         return (codes.astype(scale.dtype) * scale).astype(dtype)
     rows, count = block_scales.shape
-    shifts = np.array([0, 4], np.uint8).reshape(1, 1, 2, 1)
+    shifts = jnp.array([0, 4], jnp.uint8).reshape(1, 1, 2, 1)
     halves = codes.reshape(rows, count, 1, BLOCK // 2) >> shifts & 15
     blocks = _level(halves.astype(scale.dtype)) * (block_scales * scale)[..., None, None]
-    return blocks.reshape(rows, count * BLOCK)[:, :features].astype(dtype)
+    return jnp.reshape(blocks, (rows, count * BLOCK))[:, :features].astype(dtype)
 
 
 def packed_linear(input: Array, packed: Packed, bias: Array | None) -> Array:
@@ -101,9 +104,7 @@ def packed_linear(input: Array, packed: Packed, bias: Array | None) -> Array:
 
 
 def _times(features: int, is_backward: bool, packed: Packed, x: Array) -> Array:
-    # Tied to x, an expansion cannot run early, leave a loop, or be kept for the backward pass.
-    packed, x = jax.lax.optimization_barrier((packed, x))
-    weight = expand(packed, features, x.dtype)
+    weight = expand(packed._replace(codes=select.after(x, packed.codes)), features, x.dtype)
     with autocast(None):
         return x @ weight if is_backward else linear(x, weight)
 
@@ -117,4 +118,5 @@ def _product(features: int, packed: Packed, input: Array) -> Array:
 def _product_jvp(features: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     output = _product(features, *primals)
     backward, forward = (functools.partial(_times, features, x) for x in (True, False))
-    return output, transposed_as(backward, forward, jax.typeof(output), primals[0], tangents[1])
+    like, tangent = jax.typeof(output), jnp.asarray(tangents[1])
+    return output, transposed_as(backward, forward, like, primals[0], tangent)

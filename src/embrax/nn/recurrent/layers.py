@@ -32,7 +32,7 @@ Lengths: TypeAlias = ArrayLike | Sequence[int] | None
 class _Recurrent(Module, metaclass=WritesInit):
     """Layers and directions. Each parameter has PyTorch's name, as its path and as an attribute."""
 
-    _inline: ClassVar[str | None] = "weights"
+    _inline: ClassVar[tuple[str, ...]] = ("weights",)
 
     weights: Mapping[str, Array] = param()
     input_size: int

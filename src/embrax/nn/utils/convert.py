@@ -49,7 +49,7 @@ class SingularVectors(Module):
 class Parametrization(Module):
     """The tensors under `parametrizations.<name>`. Item 0 holds a power iteration's vectors."""
 
-    _inline: ClassVar[str | None] = "steps"
+    _inline: ClassVar[tuple[str, ...]] = ("steps",)
 
     original: Array | None = param(default=None)
     original0: Array | None = param(default=None)

@@ -20,7 +20,7 @@ from embrax.core.node import (
     Node,
     assemble,
     children_of,
-    inline_field,
+    inline_fields,
     layout_of,
     members,
     open_binding,
@@ -47,7 +47,7 @@ def stored_fields(layer: Node) -> dict[str, Any]:
 
 def with_parameter(layer: Node, fields: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
     """`fields` with a parameter set, which is a field of its own or, as in an RNN, in a dict."""
-    inline = inline_field(layer)
+    inline = next(iter(inline_fields(layer)), None)
     if inline is None or name in roles_of(origin(type(layer))[0]):
         return {**fields, name: value}
     held = fields[inline]
@@ -161,8 +161,8 @@ def derived_class(base: Any, forms: tuple[Form, ...]) -> Any:
     cls = _picklable(metaclass)(name, (base,), body)
     # These come after the declaration, which would replace the first and wrap the second again.
     if any(form.name not in roles_of(base) for form in forms):
-        inline = inline_field(base)
-        setattr(cls, str(inline), property(lambda layer: getattr(_plain(layer), str(inline))))
+        inline = inline_fields(base)[0]
+        setattr(cls, inline, property(lambda layer: getattr(_plain(layer), inline)))
     if any("__call__" in vars(parent) for parent in base.__mro__):
         cls.__call__ = _caller(base.__call__)
     return cls
