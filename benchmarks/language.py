@@ -1,8 +1,8 @@
-"""SmolLM2-135M in float32, with random weights: embrax beside transformers and peft.
+"""SmolLM2-135M beside transformers and peft, and a converted BERT beside our own, in float32.
 
 python -m benchmarks.language [PART ...]
 
-The parts are generate, generate-batch and lora-step.
+The parts are generate, generate-batch, lora-step and converted-bert. The weights are random.
 """
 
 import sys
@@ -29,9 +29,10 @@ SMOLLM2 = {
 NEW_TOKENS = 32
 
 
-def models():
+def models(family="Llama", head="ForCausalLM", sizes=SMOLLM2):
     torch.manual_seed(0)
-    twin = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2)).eval()
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    twin = getattr(transformers, family + head)(config).eval()
     with tempfile.TemporaryDirectory() as folder:
         twin.save_pretrained(folder)
         return ex.models.from_pretrained(folder, progress=False), twin
@@ -61,10 +62,30 @@ def lora_step():
     )
 
 
+def converted_bert():
+    """AdamW steps of BERT-base, with dropout, on 4 padded rows of 128 tokens."""
+    model, twin = models("Bert", "ForSequenceClassification", {})
+    mask = (np.arange(128) < np.array([[128], [100], [60], [90]])).astype(int)
+    batch = RNG.integers(3, 30000, (4, 128)), mask, np.arange(4) % 2
+    converted = ex.from_torch(twin, *map(torch.from_numpy, batch[:2]))
+
+    def stepping(model, logits):
+        def loss(model, ids, mask, labels):
+            return ex.nn.functional.cross_entropy(logits(model(ids, mask)), labels)
+
+        return steps((model.train(), {}), batch, loss, None)["embrax"]
+
+    return {
+        "embrax": stepping(model, lambda output: output),
+        "from_torch": stepping(converted, lambda output: output.logits),
+    }
+
+
 PARTS = {
     "generate": lambda: generation(1, 16),
     "generate-batch": lambda: generation(8, 32),
     "lora-step": lora_step,
+    "converted-bert": converted_bert,
 }
 
 if __name__ == "__main__":

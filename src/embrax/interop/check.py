@@ -26,7 +26,7 @@ from embrax.interop.program import Instruction, Program, Run
 from embrax.interop.sizes import Guards, evaluate
 from embrax.interop.trees import named_leaves
 
-_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK: Any = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _LARGE_GRADIENT = 1e4
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 
@@ -105,7 +105,7 @@ class Trial:
 
         for sizes in (x for x in alike.values() if len(x) > 1 and can_grow(x)):
             bound = [x for x in sizes if not (can_grow([x]) and can_grow(set(sizes) - {x}))]
-            first |= dict.fromkeys(bound, bound[0])
+            first |= dict.fromkeys(bound, min(bound, default=None))
         return guards._replace(
             shapes=tuple(tuple(first.get(x, x) for x in y) for y in guards.shapes)
         )
@@ -162,7 +162,7 @@ class Trial:
             k: x for k, x in named_leaves({"output": output}).items() if not isinstance(x, str)
         }, model
 
-    def _operands(self, tensors: Sequence[Any]) -> tuple[Module, Any, Any]:
+    def _operands(self, tensors: Sequence[Any]) -> Any:
         modes = {path: x.training for path, x in self.module.named_modules(remove_duplicate=False)}
         model = rebuild(
             self.model,
@@ -186,7 +186,7 @@ class Trial:
 
     def _culprit(self, tensors: Sequence[Any], operands: Any) -> str:
         """The first submodule to finish whose output the program does not compute."""
-        module, outputs, seen = duplicate(self.module, True), [], []
+        module, outputs, seen = duplicate(self.module, True), [], list[Any]()
         for path, part in module.named_modules():
 
             def note(part: Any, args: Any, kwargs: Any, output: Any, path: str = path) -> None:
@@ -199,7 +199,8 @@ class Trial:
 
             part.register_forward_hook(note, with_kwargs=True)
         reference.call(module, self.arguments, tensors)
-        self._ours(*operands, seen)
+        model, inputs, draws = operands
+        self._ours(model, inputs, draws, seen)
         for path, part, arrays in outputs:
             values = jax.tree.leaves([x for step, x in seen if is_under(step.scope, path)])
             for array in arrays if values else ():
@@ -244,10 +245,10 @@ class Trial:
             )
             largest = max(float(x.abs().max()) for x in theirs if x.numel()) / gain
             for name, expected in zip(weights, theirs, strict=True):
-                pair = (
-                    np.append(x, 1e-2 * largest) for x in (ours[name], to_numpy(expected / gain))
-                )
-                if text := difference(*pair, self.tolerance):
+                # The rounding errors of a small gradient are those of the large ones.
+                mine = np.append(ours[name], 1e-2 * largest)
+                expected = np.append(to_numpy(expected / gain), 1e-2 * largest)
+                if text := difference(mine, expected, self.tolerance):
                     raise ConfigError(
                         f"A graph cannot hold {' or '.join(own)}, and without that the "
                         f"gradient of {name} {text}. Write it with detach, as in "

@@ -164,9 +164,9 @@ class _Conversion:
         """The example with batches and lengths of 1 enlarged, since PyTorch would fix those."""
         tensors = self.tensors
         for axis in (0, 1):
-            shapes = [[*x.shape] for x in tensors]
+            shapes: Any = [[*x.shape] for x in tensors]
             for shape in (x for x in shapes if x[axis : axis + 1] == [1]):
-                shape[axis] = 3
+                shape[axis] = 2 + axis  # Code often takes one off a length.
             try:
                 if shapes != [[*x.shape] for x in tensors]:
                     self._run(module, wider := reference.resized(tensors, shapes))

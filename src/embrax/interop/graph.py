@@ -233,7 +233,7 @@ def translate(
     nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
     specs = list(zip(exported.graph_signature.input_specs, nodes, strict=True))
     users = [node.meta["val"] for spec, node in specs if spec.kind.name == "USER_INPUT"]
-    work, constants = _Translation(Symbols(users, shapes), calls), []
+    work, constants = _Translation(Symbols(users, shapes), calls), list[Any]()
     inputs: list[_Value] = []
     for spec, node in specs:
         path = None if spec.target is None else inner_path(spec.target)

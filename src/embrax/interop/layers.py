@@ -186,7 +186,8 @@ class Tree:
 
     def model(self, forward: Forward | None) -> Module:
         """With ties, frozen flags and modes. A module that is one layer needs no forward pass."""
-        model = self.layers[""] if forward is None else Converted(*self._fields, forward)
+        fields: list[Any] = [] if forward is None else [*self._fields, forward]
+        model = Converted(*fields) if fields else self.layers[""]
         frozen = {k for k, x in self.tensors.items() if self.is_weight(k) and not x.requires_grad}
         links = {path: first for path, first in self.shared.items() if self.is_weight(path)}
         model = set_frozen(model, frozen, True)

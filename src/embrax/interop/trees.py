@@ -41,11 +41,16 @@ class Output(Mapping[str, Any]):
         return tuple(self._fields.values())
 
 
-jax.tree_util.register_pytree_with_keys(
-    Output,
-    lambda x: ([(jax.tree_util.DictKey(k), v) for k, v in x.items()], (tuple(x), x._absent)),
-    lambda names, values: Output(dict(zip(names[0], values, strict=True)), names[1]),
-)
+def _flatten(output: Output) -> tuple[list[Any], Any]:
+    children = [(jax.tree_util.DictKey(key), value) for key, value in output.items()]
+    return children, (tuple(output), output._absent)
+
+
+def _unflatten(names: Any, values: Any) -> Output:
+    return Output(dict(zip(names[0], values, strict=True)), names[1])
+
+
+jax.tree_util.register_pytree_with_keys(Output, _flatten, _unflatten)
 make_exportable(Output)
 
 

@@ -29,7 +29,12 @@ def assert_close(ours, theirs, scale=None):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * (scale or np.abs(theirs).max()))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+QUICK = "llama", "mixtral", "bloom", "mamba", "bart", "wav2vec2", "vit", "mobilenet-v2", "timm-vit"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in ARCHITECTURES]
+)
 def test_an_architecture_matches_at_other_sizes_and_trains(name):
     build, inputs = ARCHITECTURES[name]
     theirs = build().eval()
@@ -62,6 +67,7 @@ def test_an_architecture_matches_at_other_sizes_and_trains(name):
     assert np.mean([not np.array_equal(before[k], after[k]) for k in grads]) > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "inputs"),
     [

@@ -67,6 +67,7 @@ def test_vit_gives_the_same_logits_and_names_its_classes():
     assert ours.config.id2label == theirs.config.id2label
 
 
+@pytest.mark.slow
 def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, monkeypatch):
     example = Path(__file__).parents[3] / "examples" / "finetune.py"
     monkeypatch.chdir(tmp_path)
