@@ -107,6 +107,15 @@ def test_generation_under_jit_and_on_shards_gives_the_same_tokens():
     np.testing.assert_array_equal(ex.Sharded(tensor=2).place(model).generate(IDS, 5), expected)
 
 
+def test_a_subclass_that_knows_no_cache_still_generates():
+    class Wrapped(GPT2):
+        def __call__(self, input_ids):
+            return {"logits": super().__call__(input_ids)}
+
+    model = ex.load_record(Wrapped(24, 300, 16, 2, 4), ex.to_record(built("gpt2")))
+    np.testing.assert_array_equal(model.generate(IDS, 3), built("gpt2").generate(IDS, 3))
+
+
 def test_a_generation_config_is_honoured_or_refused():
     def configured(**config):
         return ex.replace(built("llama"), {"generation_config": config})

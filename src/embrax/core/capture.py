@@ -55,7 +55,8 @@ def capture(model: Node, *patterns: str) -> Callable[..., tuple[Any, dict[str, A
             if not any(path in recorder.calls for path in found):
                 raise ConfigError(
                     f"{pattern!r} matches {found[0]}, but the model never calls that: it is a "
-                    "container, is unused, or only lends its weights. Name a module that is called."
+                    "container, is unused, only lends its weights, or is code that from_torch put "
+                    "into its graph. Name a layer that is called."
                 )
         return output, frame.written
 

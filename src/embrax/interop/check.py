@@ -16,12 +16,13 @@ from embrax.core.apply import apply
 from embrax.core.errors import ConfigError
 from embrax.core.grad import grad
 from embrax.core.module import Module
-from embrax.core.node import rebuild, with_layout
+from embrax.core.node import modules, rebuild, with_layout
 from embrax.core.paths import is_under
 from embrax.core.precision import autocast
+from embrax.core.query import buffers
 from embrax.interop import reference
 from embrax.interop.export import Call, duplicate, filled
-from embrax.interop.layers import to_numpy
+from embrax.interop.modules import Submodule, to_numpy
 from embrax.interop.program import Instruction, Program, Run
 from embrax.interop.sizes import Guards, evaluate
 from embrax.interop.trees import named_leaves
@@ -176,7 +177,17 @@ class Trial:
         operands, module = self._operands(tensors), duplicate(self.module, True)
         theirs = reference.arrays_of(reference.call(module, self.arguments, tensors))
         theirs = {name: x for name, x in theirs.items() if not isinstance(x, str)}
-        ours = _quickly(lambda *given: self._ours(*given)[0], *operands)
+        # A layer's own buffers are left out, since dropout within it draws other masks here.
+        owners = {path for path, x in modules(self.model) if isinstance(x, Submodule)}
+        own = [path for path in buffers(self.model) if path.rpartition(".")[0] in owners]
+        first = [path for path, _ in module.named_buffers() if path in own]
+        theirs |= {f"the buffer {path}": to_numpy(module.get_buffer(path)) for path in first}
+
+        def results(*given: Any) -> Any:
+            output, model = self._ours(*given)
+            return output | {f"the buffer {k}": x for k, x in buffers(model).items() if k in first}
+
+        ours = _quickly(results, *operands)
         if text := first_difference(ours, theirs, self.tolerance):
             raise ConfigError(
                 f"The conversion goes wrong in {self._culprit(tensors, operands)}: for inputs of "
@@ -239,10 +250,10 @@ class Trial:
         ours = _quickly(gradients, model, inputs)
         for gain in (1, _LARGE_GRADIENT):  # A backward pass may clip.
             scaled = [gain * x for x in cotangents.values()]
-            options = {"retain_graph": True, "materialize_grads": True}
-            theirs = torch.autograd.grad(
-                list(outputs.values()), list(weights.values()), scaled, **options
-            )
+            for weight in weights.values():
+                weight.grad = torch.zeros_like(weight)
+            torch.autograd.backward(list(outputs.values()), scaled, retain_graph=True)
+            theirs = [weight.grad for weight in weights.values()]
             largest = max(float(x.abs().max()) for x in theirs if x.numel()) / gain
             for name, expected in zip(weights, theirs, strict=True):
                 # The rounding errors of a small gradient are those of the large ones.
@@ -252,7 +263,8 @@ class Trial:
                     raise ConfigError(
                         f"A graph cannot hold {' or '.join(own)}, and without that the "
                         f"gradient of {name} {text}. Write it with detach, as in "
-                        "x + (f(x) - x).detach(), or as a custom operator with an ex.torch_rule."
+                        "x + (f(x) - x).detach(), or as a custom operator with an ex.torch_rule. "
+                        "Give torch's checkpoint use_reentrant=False."
                     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from embrax.core.apply import apply
 from embrax.core.errors import ConfigError, EmbraxError
 from embrax.core.module import Module
+from embrax.core.paths import is_under
 from embrax.interop import reference
 from embrax.interop.check import Trial, first_difference, tolerance_for
 from embrax.interop.export import DataDependent, duplicate, export, filled, with_slots
@@ -31,19 +33,17 @@ def convert(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Modu
         for part in module.modules():
             if getattr(getattr(part, "config", None), "use_cache", False):
                 part.config.use_cache = False  # transformers would return an object with state.
-        args, kwargs = from_nest(as_nest((args, kwargs), _as_tensor), lambda x: x)
+            if getattr(part, "gradient_checkpointing", False) is True:
+                part.gradient_checkpointing = False
+        args, kwargs = from_nest(as_nest((args, kwargs), _as_tensor, True), lambda x: x)
         return _Conversion(module, args, kwargs).model()
 
 
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
-        value = np.array(value)
-        value = value.astype(np.int64) if value.dtype == np.int32 else value
-        return torch.from_numpy(
-            value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
-            if value.dtype.kind == "f"
-            else value
-        )
+        name = jax.dtypes.canonicalize_dtype(value.dtype).name.replace("int32", "int64")
+        wide = np.array(value, np.float32 if name == "bfloat16" else name)
+        return torch.from_numpy(wide).to(getattr(torch, name))
     return value.detach().cpu().clone() if torch.is_tensor(value) else value
 
 
@@ -72,7 +72,7 @@ def _interface(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> I
     defaults = {
         x.name: x.default for x in formal if isinstance(x.default, bool | int | float | str)
     }
-    given = named_leaves(Interface(names, (), (), ()).by_name(args, kwargs))
+    given = Interface(names, (), (), ()).flattened(args, kwargs)
     if hasattr(getattr(module, "config", None), "use_cache"):
         defaults["use_cache"] = False
     tensors = {name: x for name, x in given.items() if torch.is_tensor(x)}
@@ -84,7 +84,7 @@ def _interface(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> I
 class _Conversion:
     def __init__(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.module, self.interface = module, _interface(module, args, kwargs)
-        self.arguments, self.tensors, strange = with_slots((args, kwargs))
+        self.arguments, self.tensors, strange = with_slots((args, kwargs), keeps_classes=True)
         if strange or not self.tensors:
             raise ConfigError(
                 "The example must be the module's arguments: one tensor or more, and numbers, "
@@ -121,7 +121,11 @@ class _Conversion:
                 programs[training] = str(error) if is_ours else f"PyTorch raises {error!r} in it."
         variants = tuple(Variant(*item) for item in programs.items())
         copies = tuple((k, x) for k, x in self.tree.shared.items() if not self.tree.is_weight(k))
-        return self.tree.model(Forward(self.interface, variants, copies))
+        steps = (x.block.instructions for x in programs.values() if isinstance(x, Program))
+        scopes = {step.scope for step in itertools.chain(*steps)}
+        inlined = tuple(path for path in outer if any(is_under(x, path) for x in scopes))
+        aliases = tuple(self.tree.aliases.items())
+        return self.tree.model(Forward(self.interface, variants, copies, aliases, inlined))
 
     def _run(self, module: Any, tensors: Sequence[Any]) -> Any:
         return reference.call(duplicate(module, True), self.arguments, tensors)
@@ -176,7 +180,7 @@ class _Conversion:
         return tensors
 
     def _trial(self, module: Any, tensors: Sequence[Any]) -> Trial:
-        given = self.tree.layers, self.arguments, tensors
+        given = self.tree.callable, self.arguments, tensors
         while True:
             try:
                 exported = export(duplicate(module, True), *given, self.free_axes[0])
@@ -196,7 +200,8 @@ class _Conversion:
         trial = self._trial(module, wide)
         if trial.program.guards.broken([x.shape for x in example]) is not None:
             trial = self._trial(module, wide := example)
-        modes = {path: module.get_submodule(path).training for path in self.tree.layers}
+        parts = module.named_modules(remove_duplicate=False)
+        modes = {k: x.training for k, x in parts if any(is_under(k, y) for y in self.tree.layers)}
         forced = (
             () if module is self.module else [x for x in modes.items() if x[1] != bool(training)]
         )

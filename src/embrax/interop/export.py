@@ -1,11 +1,13 @@
 """Tracing a copy of a torch module, with each call of a layer that embrax has as one node."""
 
+import contextlib
 import copy
 import functools
+import inspect
 import itertools
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,11 +37,13 @@ def duplicate(module: Any, shares_weights: bool) -> Any:
     """A copy on which a forward pass may change buffers and attributes."""
     memo = {id(x): x for x in module.parameters()} if shares_weights else {}
     held = (x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))
-    memo |= {id(x): x.detach().clone() for x in held if not x.is_leaf}
+    for tensor in (x for x in held if not x.is_leaf):
+        memo[id(tensor)] = tensor.detach().clone()
+        memo[id(tensor)].had_gradient = True
     return copy.deepcopy(module, memo)
 
 
-def with_slots(value: Any) -> tuple[Any, list[Any], list[Any]]:
+def with_slots(value: Any, keeps_classes: bool = False) -> tuple[Any, list[Any], list[Any]]:
     """A nest with numbered slots, the tensors for them, and whatever is not a plain value."""
     tensors, strange = [], []
 
@@ -51,7 +55,7 @@ def with_slots(value: Any) -> tuple[Any, list[Any], list[Any]]:
             strange.append(item)
         return item
 
-    return as_nest(value, note), tensors, strange
+    return as_nest(value, note, keeps_classes), tensors, strange
 
 
 def filled(nest: Any, tensors: Sequence[Any]) -> Any:
@@ -68,6 +72,8 @@ def _shaped_result(layer: Any, args: Any, kwargs: Any) -> Any:
         return x.new_empty(*x.shape[:-1], ways * width), (h, c) if layer.mode == "LSTM" else h
     if isinstance(layer, torch.nn.TransformerEncoder | torch.nn.TransformerDecoder):
         return (*args, kwargs.get("src", kwargs.get("tgt")))[0]
+    if getattr(layer, "momentum", 0) is None:  # A BatchNorm that reads its count of batches.
+        return args[0]
     if isinstance(layer, torch.nn.Transformer):
         return args[1] if len(args) > 1 else kwargs["tgt"]
     return type(layer).forward(layer, *args, **kwargs)
@@ -94,6 +100,11 @@ def _as_one_node(path: str, layer: Any, calls: dict[int, Call]) -> Callable[...,
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # As in the branches of torch.cond.
             return type(layer).forward(layer, *args, **kwargs)
+        if any(isinstance(x, torch.nn.utils.rnn.PackedSequence) for x in args):
+            raise DataDependent(
+                f"{path} gets a PackedSequence, whose shape depends on the lengths. Give it the "
+                "padded batch, and mask its output."
+            )
         arguments, tensors, strange = with_slots((args, kwargs))
         if strange or not tensors:
             return type(layer).forward(layer, *args, **kwargs)
@@ -135,6 +146,23 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
+@contextlib.contextmanager
+def _symbolic_len(module: Any) -> Iterator[None]:
+    """Python's `len` gives a plain number, with which `len(x)` would fix the batch size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+    spaces = (getattr(inspect.unwrap(type(x).forward), "__globals__", {}) for x in module.modules())
+    own = {id(x): x for x in spaces if not x.get("__name__", "torch.").startswith("torch.")}
+    changed = [space for space in own.values() if space.setdefault("len", length) is length]
+    try:
+        yield
+    finally:
+        for space in changed:
+            del space["len"]
+
+
 class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, inner: Any, arguments: Any) -> None:
         super().__init__()
@@ -143,8 +171,19 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: Any) -> Any:
         args, kwargs = filled(self.arguments, tensors)
-        with _Watch():
+        saved = self.inner.state_dict().keys()
+        before = [x for x in self.inner.named_buffers(remove_duplicate=False) if x[0] in saved]
+        with _Watch(), _symbolic_len(self.inner):
             output = self.inner(*args, **kwargs)
+        # The export sees a buffer that is changed in place, but not one that is assigned.
+        assigned = []
+        for path, old in before:
+            if (new := self.inner.get_buffer(path)) is not old:
+                owner, _, name = path.rpartition(".")
+                setattr(self.inner.get_submodule(owner), name, old)
+                assigned.append((old, new.detach().clone()))
+        for old, new in assigned:
+            old.copy_(new.view(old.shape))
         results: list[Any] = []
 
         def note(item: Any) -> Any:
@@ -182,6 +221,8 @@ def export(
             warnings.simplefilter("ignore")
             given = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
             program = torch.export.export(flat, (given,), dynamic_shapes=(free,), strict=False)
+    except DataDependent:
+        raise
     except Exception as error:
         raise _explained(error, module) from error
     finally:

@@ -11,8 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from embrax.core.arrays import require_fits
 from embrax.core.errors import ConfigError
 from embrax.interop.export import Call
-from embrax.interop.layers import Tree, to_numpy
+from embrax.interop.layers import Tree
 from embrax.interop.masks import with_masks_factored
+from embrax.interop.modules import to_numpy
 from embrax.interop.program import Block, Instruction, Program, Slot, needed
 from embrax.interop.schema import numpy_dtype, rule_arguments, schema_of
 from embrax.interop.sizes import ON_VALUES
@@ -56,6 +57,18 @@ def _with(nest: Any, slots: Sequence[Any]) -> Any:
     if isinstance(nest, Nest):
         return nest._replace(items=tuple(_with(item, slots) for item in nest.items))
     return slots[int(nest.name)] if isinstance(nest, Slot) else nest
+
+
+def _without_out(target: Any) -> Any:
+    """For an operator that writes its result to `out=`, the form that returns it."""
+
+    def formal(form: Any) -> list[tuple[str, str]]:
+        return [(x.name, str(x.type)) for x in schema_of(form).arguments]
+
+    if ("out", "Tensor") not in formal(target):
+        return target
+    forms = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
+    return next((x for x in forms if formal(x) == formal(target)[:-1]), target)
 
 
 def inner_path(path: str) -> str:
@@ -167,26 +180,33 @@ class _Translation:
         return _Value(slot, of.memory, of.memory.slot, (*of.views, self.instructions[-1]))
 
     def operation(self, node: Any, held: Mapping[Any, Any], operand: Any) -> _Value:
-        name, like = str(node.target), node.meta.get("val")
-        args, named = rule_arguments(node.target, node.args, node.kwargs, operand)
+        target, like = _without_out(node.target), node.meta.get("val")
+        name = str(target)
+        args, named = rule_arguments(target, node.args, node.kwargs, operand)
         try:
             for tensor in like if isinstance(like, list | tuple) else [like]:
                 [self.symbols.formula(size) for size in getattr(tensor, "shape", ())]
         except Unknown:
             what = f"{name}, whose result's shape depends on values (use torch.where or a mask)"
             return self.fault(node.name, what, args)
-        formal = schema_of(node.target).arguments
+        formal = schema_of(target).arguments
         written = [i for i, x in enumerate(formal) if x.alias_info and x.alias_info.is_write]
         written = [] if torch.Tag.inplace_view in node.target.tags or "detach" in name else written
         if find_rule(name) is None or written not in ([], [0]):
             value = self.fault(node.name, name, args)
             for index in written:
-                if isinstance(changed := (*node.args, *node.kwargs.values())[index], torch.fx.Node):
+                changed = (
+                    node.args[index]
+                    if index < len(node.args)
+                    else node.kwargs.get(formal[index].name)
+                )
+                if isinstance(changed, torch.fx.Node):
                     self.write(held[changed], value.slot)
             return value
         slot = self.emit(node.name, name, *args, named=tuple(named.items()))
         first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
-        if written:
+        if written or target is not node.target:
+            first = first if written else node.kwargs["out"]
             self.write(held[first], slot)
             return held[first]  # type: ignore[no-any-return]
         if first is not None and _storages(like) & _storages(first.meta.get("val")):
@@ -250,6 +270,9 @@ def translate(
             require_fits(array := to_numpy(tensor).copy(), path)
             slot = work.emit(node.name, "constant", len(constants))
             constants.append(array)
+            if getattr(tensor, "had_gradient", False):
+                what = f"{path}, an attribute computed from a parameter (compute it in forward)"
+                work.faults[slot.name] = what, path.rpartition(".")[0]
         if getattr(node.meta["val"], "dtype", None) == torch.bool:
             work.boolean.add(slot.name)
         inputs.append(_own(slot, path))

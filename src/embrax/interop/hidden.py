@@ -1,5 +1,6 @@
 """Finding the state that a module keeps outside its buffers, which a graph would freeze."""
 
+import pickle
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +19,17 @@ def require_no_hidden_state(module: Any, arguments: Any, tensors: Sequence[Any])
     def output_of(module: Any) -> Any:
         return arrays_of(call(module, arguments, tensors))
 
-    used, states, drawing = duplicate(module, True), [_generators()], []
+    used, drawing = duplicate(module, True), []
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    own = [x for part in used.modules() for x in vars(part).values() if isinstance(x, kinds)]
+
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), own))
+
+    states = [generators()]
 
     def note(place: str, _: Any) -> None:
-        states.append(_generators())
+        states.append(generators())
         drawing.extend([place] * (states[-1] != states[-2]))
 
     with watch(used, note):
@@ -43,7 +51,8 @@ def require_no_hidden_state(module: Any, arguments: Any, tensors: Sequence[Any])
                     "the output depends, and a graph would freeze it. Make it a buffer."
                 )
 
-    # A second call must give what a new module gives that has only the first call's buffers.
+    # On other values, a second call must give what a new module with the same buffers gives.
+    tensors = [0.9 * x if x.is_floating_point() else x for x in tensors]
     new = duplicate(module, True)
     saved = used.state_dict()
     for path, buffer in new.named_buffers():
@@ -56,14 +65,9 @@ def require_no_hidden_state(module: Any, arguments: Any, tensors: Sequence[Any])
         place = next((x for (x, a), (_, b) in steps if first_difference(a, b, _TOLERANCE)), "It")
         raise ConfigError(
             f"{place} keeps state between calls outside its saved buffers, such as a tensor or a "
-            "generator in an attribute, or it changes a parameter. A graph would freeze that. "
+            "flag in an attribute, or it changes a parameter. A graph would freeze that. "
             "Make it a buffer, or pass it in and out."
         )
-
-
-def _generators() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _numbers(module: Any) -> dict[tuple[str, str], Any]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 
 from embrax import nn
@@ -15,21 +14,15 @@ from embrax.core.edit import replace, set_frozen
 from embrax.core.errors import EmbraxError
 from embrax.core.module import Module
 from embrax.core.node import rebuild, set_leaves, with_layout
+from embrax.core.paths import join
 from embrax.core.tie import retie
-from embrax.interop.modules import Converted, Forward, Submodule
+from embrax.interop.modules import Converted, Forward, Submodule, to_numpy
 from embrax.interop.schema import numpy_dtype
 from embrax.records.record import saved_leaves
 
 _HARMLESS_METHODS = "__init__", "reset_parameters", "extra_repr", "__repr__", "__annotate_func__"
 _HOLDERS = torch.nn.ModuleList, torch.nn.ModuleDict
 _EXACT_IN_FLOAT32 = 1 << 24
-
-
-def to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
-    """NumPy has no bfloat16 of its own, so that goes through float32."""
-    tensor = tensor.detach().resolve_conj()
-    wide = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
-    return np.asarray(wide.numpy(), numpy_dtype(tensor.dtype))
 
 
 def _array(tensor: Any, path: str) -> jax.Array:
@@ -89,10 +82,8 @@ def _assembled(name: str, module: Any, parts: dict[str, Any]) -> Any:
         options = {"batch_first": module.self_attn.batch_first, "norm_first": module.norm_first}
         return replace(getattr(nn, name)(*sizes, activation=activation, **options), parts)
     if name in ("TransformerEncoder", "TransformerDecoder"):
-        blocks = {f"layers.{i}": x for i, x in enumerate(parts["layers"])}
-        return replace(
-            getattr(nn, name)(blocks["layers.0"], len(blocks), parts.get("norm")), blocks
-        )
+        stack = getattr(nn, name)(parts["layers.0"], len(module.layers), parts.get("norm"))
+        return replace(stack, {key: x for key, x in parts.items() if key != "norm"})
     if name == "Transformer":
         own = {f"custom_{side}": parts[side] for side in ("encoder", "decoder")}
         return nn.Transformer(module.d_model, module.nhead, batch_first=module.batch_first, **own)
@@ -100,23 +91,24 @@ def _assembled(name: str, module: Any, parts: dict[str, Any]) -> Any:
     return replace(ours(**_settings(module, ours)), parts)
 
 
-def as_layer(module: Any) -> Any:
-    """The lazy embrax layer with this module's settings and keys, or `None` if there is none."""
-    name, children = _torch_class(module), _children(module)
-    if name is None or not hasattr(nn, name) or any(map(_has_hooks, list(module.modules())[1:])):
+def as_layer(module: Any, shared: set[int]) -> Any:
+    """The lazy embrax layer with this module's settings and keys, or `None` if there is none.
+
+    `shared` has the ids of modules with several paths, which a container would hold copies of.
+    """
+    name, children, inner = _torch_class(module), _children(module), list(module.modules())[1:]
+    if (
+        name is None
+        or not hasattr(nn, name)
+        or any(_has_hooks(x) or id(x) in shared for x in inner)
+    ):
         return None
     if name == "Sequential" and getattr(next(iter(children.values()), None), "inplace", False):
         return None
-    parts = {key: as_layer(x) for key, x in children.items()}
     if name in ("TransformerEncoder", "TransformerDecoder"):
-        parts["layers"] = list(map(as_layer, module.layers))
-    if any(
-        x is None
-        for x in (
-            *parts.values(),
-            *(parts["layers"] if isinstance(parts.get("layers"), list) else ()),
-        )
-    ):
+        children |= {f"layers.{i}": x for i, x in enumerate(children.pop("layers"))}
+    parts = {key: as_layer(x, shared) for key, x in children.items()}
+    if any(part is None for part in parts.values()):
         return None
     with contextlib.suppress(EmbraxError, KeyError, TypeError):
         layer = _assembled(name, module, parts)
@@ -126,11 +118,11 @@ def as_layer(module: Any) -> Any:
     return None
 
 
-def _fields(module: Any, path: str, saved: Any, layers: dict[str, Module]) -> list[Any]:
+def _fields(module: Any, path: str, tree: "Tree") -> list[Any]:
     weights, buffers, integers, flags = groups = [dict[str, Any]() for _ in range(4)]
     for name, tensor in own_tensors(module).items():
         key = f"{path}.{name}".lstrip(".")
-        if key in saved:
+        if key in tree.tensors:
             held = buffers
             if tensor.is_floating_point() or tensor.is_complex():
                 held = weights if isinstance(tensor, torch.nn.Parameter) else buffers
@@ -142,10 +134,10 @@ def _fields(module: Any, path: str, saved: Any, layers: dict[str, Module]) -> li
     parts: dict[str, Module] = {}
     for name, child in _children(module).items():
         inner = f"{path}.{name}".lstrip(".")
-        if (layer := as_layer(child)) is None:
-            parts[name] = Submodule(*_fields(child, inner, saved, layers))
+        if (layer := as_layer(child, tree.repeated)) is None:
+            parts[name] = Submodule(*_fields(child, inner, tree))
         else:
-            parts[name] = layers[inner] = _filled(layer, child)
+            parts[name] = tree.layers[inner] = _filled(layer, child)
     return [*groups, parts, type(module).__name__]
 
 
@@ -171,10 +163,20 @@ class Tree:
             for name, tensor in own_tensors(owner).items()
             if name not in vars(owner)["_non_persistent_buffers_set"]
         }
-        if (whole := as_layer(module)) is None:
-            self._fields = _fields(module, "", self.tensors, self.layers)
+        parts = dict(module.named_modules(remove_duplicate=False))
+        firsts = {id(x): path for path, x in module.named_modules()}
+        again = {path: x for path, x in parts.items() if firsts[id(x)] != path and x.state_dict()}
+        self.repeated = set(map(id, again.values()))
+        if (whole := as_layer(module, self.repeated)) is None:
+            self._fields = _fields(module, "", self)
         else:
             self.layers[""] = _filled(whole, module)
+        self.aliases = {path: firsts[id(x)] for path, x in again.items() if path in self.layers}
+        self.callable = list(self.layers)
+        """Also the layers in a `Sequential`, which code may call one by one."""
+        for path in self.callable:
+            if isinstance(parts[path], torch.nn.Sequential):
+                self.callable += [join(path, name) for name in _children(parts[path])]
         first = {id(x): path for path, x in reversed(self.tensors.items())}
         self.shared = {k: first[id(x)] for k, x in self.tensors.items() if first[id(x)] != k}
 

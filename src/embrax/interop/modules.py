@@ -12,7 +12,7 @@ from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.fields import buffer, param
 from embrax.core.module import Module
-from embrax.core.node import modules, open_binding
+from embrax.core.node import leaves, modules, open_binding
 from embrax.core.scope import update_buffer
 from embrax.interop.program import Program, Run, describe
 from embrax.interop.sizes import evaluate, sizes_in, spelled
@@ -77,24 +77,27 @@ class Interface(NamedTuple):
     settings: tuple[tuple[str, Any], ...]
     defaults: tuple[tuple[str, Any], ...]
 
-    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of a call by name. An argument of `None` stays: it may not be the default."""
         names = [*self.positional, *(f"args[{i}]" for i in range(len(args)))]
         given = dict(zip(names, args, strict=False))
         if twice := given.keys() & kwargs.keys():
             raise TypeError(f"The model got two values for {min(twice)}.")
-        return given | dict(kwargs)
+        given |= kwargs
+        return named_leaves(given) | {name: x for name, x in given.items() if x is None}
 
     def inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arrays of a call, in the example's order."""
-        given, defaults = named_leaves(self.by_name(args, kwargs)), dict(self.defaults)
+        given, defaults = self.flattened(args, kwargs), dict(self.defaults)
         arrays, settings = [name for name, _, _ in self.arrays], dict(self.settings)
-        if missing := [name for name in arrays if name not in given]:
+        if missing := [name for name in arrays if given.get(name) is None]:
             raise ConfigError(
                 f"it was converted with the arrays {', '.join(arrays)}, but this call lacks "
                 f"{missing[0]}. Pass it, or convert again with an example that lacks it too."
             )
         for name in (given.keys() | settings.keys()) - set(arrays):
             now, then = (x.get(name, defaults.get(name)) for x in (given, settings))
+            now = then if name == "use_cache" and now is None else now
             if hasattr(now, "shape") or now != then:
                 raise ConfigError(
                     f"it was converted with {name}={then!r}, which is fixed in its graph, but got "
@@ -104,13 +107,20 @@ class Interface(NamedTuple):
         return [_checked(given[name], name, rank, kind) for name, rank, kind in self.arrays]
 
 
+def to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
+    """A torch tensor's values. NumPy has no bfloat16 of its own, so that goes through float32."""
+    tensor = tensor.detach().cpu().resolve_conj()
+    wide = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+    return np.asarray(wide.numpy(), jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
 def kind_of(dtype: Any) -> str:
     kinds = ("bool", "integer", "floating", "complexfloating")
     return next(name for name in kinds if jnp.issubdtype(dtype, getattr(jnp, name)))
 
 
 def _checked(value: Any, name: str, rank: int, kind: str) -> Any:
-    array = as_array(np.asarray(value) if hasattr(value, "numpy") else value, name)
+    array = as_array(to_numpy(value) if hasattr(value, "detach") else value, name)
     array = array.astype(int) if array.dtype == bool and kind == "integer" else array
     if (array.ndim, kind_of(array.dtype)) != (rank, kind):
         raise ShapeError(
@@ -128,20 +138,28 @@ class Variant(NamedTuple):
 
 
 class Forward:
-    """`copies` pairs each further path of a buffer that submodules share with its first."""
+    """`copies` pairs each further path of a shared buffer with its first, and `aliases` of a layer.
+
+    `inlined` has the submodules whose code is in the programs.
+    """
 
     def __init__(
         self,
         interface: Interface,
         variants: tuple[Variant, ...] = (),
         copies: tuple[tuple[str, str], ...] = (),
+        aliases: tuple[tuple[str, str], ...] = (),
+        inlined: tuple[str, ...] = (),
     ) -> None:
         self.interface, self.variants, self.copies = interface, variants, copies
+        self.aliases, self.inlined = aliases, inlined
 
     @functools.cached_property
     def _digest(self) -> str:
         programs = [(x, y if isinstance(y, str) else describe(y)) for x, y in self.variants]
-        return hashlib.sha256(repr((self.interface, programs, self.copies)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((self.interface, programs, self.copies, self.aliases)).encode()
+        ).hexdigest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Forward) and self._digest == other._digest
@@ -149,8 +167,27 @@ class Forward:
     def __hash__(self) -> int:
         return hash(self._digest)
 
+    def _require_no_idle_edit(self, parts: Mapping[str, Any]) -> None:
+        for path in (x for x in self.inlined if not isinstance(parts.get(x), Submodule)):
+            raise ConfigError(
+                f"{path} was replaced, but its code is part of the converted graph. Replace the "
+                "layers in it one by one, or make the change in PyTorch and convert again."
+            )
+        for alias, first in (pair for pair in self.aliases if pair[0] in parts):
+            # Its weights are tied to the first's. Any of its own would have no effect.
+            copied = {path.removeprefix(f"{alias}.") for path, _ in self.copies}
+            own = {x.path: x.value.shape for x in leaves(parts[alias]) if x.path not in copied}
+            theirs = {x.path: x.value.shape for x in leaves(parts[first])}
+            if not own.items() <= theirs.items():
+                raise ConfigError(
+                    f"{alias} was changed, but it is another name for {first}, which is the one "
+                    f"that runs. Make the change at {first} too."
+                )
+
     def program_for(self, model: Module) -> Program:
-        modes = {path: x.training for path, x in modules(model) if isinstance(x, Submodule)}
+        parts: dict[str, Any] = dict(modules(model))
+        modes = {path: x.training for path, x in parts.items() if isinstance(x, Submodule)}
+        self._require_no_idle_edit(parts)
         is_one = all(x.program is self.variants[0].program for x in self.variants)
         for training, program in self.variants:
             if is_one or {path for path in modes if modes[path]} == modes.keys() & training:
@@ -181,7 +218,8 @@ class Converted(Submodule):
             raise ShapeError(
                 f"its graph holds only where {spelled(broken, names)[1:-1]}, but "
                 f"{' and '.join(now)}. Pad or resize the input to fit, or convert again with an "
-                "example of this shape."
+                "example of this shape. To let a size vary, the module must not pass it to int, "
+                "float or range, or branch on it."
             )
         run = Run(program, self, inputs)
         result = run.block(program.block)

@@ -13,6 +13,8 @@ import numpy as np
 import embrax.interop.rules  # noqa: F401
 from embrax.core.errors import ConfigError, EmbraxError
 from embrax.core.lift import cond
+from embrax.core.node import Node, rebuild, with_layout
+from embrax.core.paths import join
 from embrax.core.precision import autocast
 from embrax.core.scope import next_key, update_buffer
 from embrax.interop import sizes
@@ -181,7 +183,13 @@ class Run:
 
     def _layer(self, path: str, args: Any, kwargs: Any) -> Any:
         layer = self.module(path)
-        layer = layer.train(self.modes[path]) if path in self.modes else layer
+
+        def set_mode(inner: str, node: Any) -> Any:
+            return with_layout(node, training=self.modes.get(join(path, inner), node.training))
+
+        layer = (
+            rebuild(layer, on_module=set_mode) if self.modes and isinstance(layer, Node) else layer
+        )
         return tuple(named_leaves((layer(*args, **kwargs),)).values())
 
     def _python(self, name: str, *args: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
 
 from embrax.interop.export import Call, duplicate, filled, with_slots
-from embrax.interop.layers import to_numpy
+from embrax.interop.modules import to_numpy
 from embrax.interop.trees import named_leaves
 
 
@@ -22,12 +23,15 @@ def undisturbed() -> Iterator[None]:
         (random.getstate(), np.random.get_state()),
         torch.backends.mha.get_fastpath_enabled(),
     )
+    was_checking = vars(Distribution)["_validate_args"]
     torch.backends.mha.set_fastpath_enabled(False)
+    Distribution.set_default_validate_args(False)  # Those checks branch on values.
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
+        Distribution.set_default_validate_args(was_checking)
         random.setstate(states[0])
         np.random.set_state(states[1])
 

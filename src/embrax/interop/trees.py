@@ -55,14 +55,17 @@ make_exportable(Output)
 
 
 class Nest(NamedTuple):
-    """A container as plain data. `kind` is tuple, list, dict, fields, or a named tuple's name."""
+    """A container as plain data. `kind` is tuple, list, dict, fields, or a named tuple's name.
 
-    kind: str
+    While a module is converted, the kind of an argument may be its own class.
+    """
+
+    kind: Any
     keys: tuple[Any, ...]
     items: tuple[Any, ...]
 
 
-def as_nest(value: Any, leaf: Callable[[Any], Any]) -> Any:
+def as_nest(value: Any, leaf: Callable[[Any], Any], keeps_classes: bool = False) -> Any:
     """`value` with a `Nest` for each container, and `leaf` of all else."""
     pairs: Mapping[Any, Any]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -78,7 +81,11 @@ def as_nest(value: Any, leaf: Callable[[Any], Any]) -> Any:
         kind, pairs = "tuple" if isinstance(value, tuple) else "list", dict(enumerate(value))
     else:
         return leaf(value)
-    return Nest(kind, tuple(pairs), tuple(as_nest(x, leaf) for x in pairs.values()))
+    is_own = keeps_classes and (dataclasses.is_dataclass(value) or hasattr(value, "_fields"))
+    items = tuple(as_nest(x, leaf, keeps_classes) for x in pairs.values())
+    return Nest(
+        type(value) if is_own and not isinstance(value, Output) else kind, tuple(pairs), items
+    )
 
 
 @functools.cache
@@ -90,6 +97,8 @@ def from_nest(nest: Any, leaf: Callable[[Any], Any]) -> Any:
     if not isinstance(nest, Nest):
         return leaf(nest)
     pairs = dict(zip(nest.keys, (from_nest(x, leaf) for x in nest.items), strict=True))
+    if callable(nest.kind):
+        return nest.kind(**pairs)
     if nest.kind == "fields":
         absent = tuple(key for key, value in pairs.items() if value is None)
         return Output({key: x for key, x in pairs.items() if key not in absent}, absent)

@@ -19,6 +19,7 @@ from embrax.nn import functional as F
 
 _STD = 0.02
 _GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+_BY_CALL_ONLY = "pad_token_id", "max_length", "max_new_tokens"
 _TRANSPOSED = ("h.*.c_*.weight",)
 
 
@@ -160,7 +161,8 @@ class GPT2(LanguageModel):
         self, input_ids: Array, positions: Array, layout: Layout, cache: Caches | None
     ) -> tuple[Array, Any]:
         x = self.drop(self.wte(input_ids) + self.wpe(positions))
-        x, cache = through_blocks(self.h, x, cache, layout)
+        is_plain = cache is None and layout.documents is None
+        x, cache = through_blocks(self.h, x, cache, layout.visible if is_plain else layout)
         return self.ln_f(x), cache
 
     def next_token_layer(self) -> nn.Linear:
@@ -191,7 +193,7 @@ class GPT2(LanguageModel):
         if lacking := unsupported(generation):
             warn(f"{source.name} sets {lacking} for generation, which generate goes without.")
         eos = generation.pop("eos_token_id", None)
-        kept = {k: x for k, x in generation.items() if k in HONOURED and k != "pad_token_id"}
+        kept = {k: x for k, x in generation.items() if k in HONOURED and k not in _BY_CALL_ONLY}
         model = cls(**_read_config(source) | {"eos_token_id": eos} | settings)
         return ex.replace(model, {"generation_config": kept}) if kept else model
 
@@ -225,6 +227,7 @@ class GPT2(LanguageModel):
             "activation_function": "gelu" if is_exact else "gelu_new",
             "tie_word_embeddings": "lm_head.weight" not in ex.params(self),
             "eos_token_id": self.eos_token_id,
+            "bos_token_id": self.eos_token_id if isinstance(self.eos_token_id, int) else None,
         }
         generation = {"eos_token_id": self.eos_token_id, **(self.generation_config or {})}
         return Writing(config, generation, {"^(?!lm_head)": "transformer."}, _TRANSPOSED)
@@ -233,6 +236,7 @@ class GPT2(LanguageModel):
 def _read_config(source: Pretrained) -> dict[str, Any]:
     source.require("model_type", "gpt2")
     source.require("scale_attn_weights", True)
+    source.require("is_causal", True, None)
     source.require("scale_attn_by_inverse_layer_idx", False)
     source.require("add_cross_attention", False)
     source.require("pruned_heads", {}, None)

@@ -1,6 +1,7 @@
 """What every model does that predicts the next token: its logits, its loss, and generation."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
@@ -25,15 +26,19 @@ class Layout(NamedTuple):
     mask: Array | None = None
     documents: Array | None = None
 
+    @property
+    def visible(self) -> Array | None:
+        """The mask, for attention's scores."""
+        return None if self.mask is None else self.mask[..., None, None, :]
+
     def attend(
         self, query: Array, key: Array, value: Array, cache: nn.KVCache | None, **options: Any
     ) -> tuple[Array, Any]:
         """Causal attention within each document, and the cache with the new tokens."""
         if cache is not None:
             return cache.attend(query, key, value, self.mask, **options)
-        visible = None if self.mask is None else self.mask[..., None, None, :]
         options |= {"is_causal": True, "enable_gqa": True, "segment_ids": self.documents}
-        return F.scaled_dot_product_attention(query, key, value, visible, **options), None
+        return F.scaled_dot_product_attention(query, key, value, self.visible, **options), None
 
 
 def through_blocks(blocks: nn.Stack, x: Array, cache: Caches | None, *args: Any) -> Any:
@@ -138,6 +143,14 @@ class LanguageModel(HubModel):
         if cache is None:
             return self.logits(features, input_ids, attention_mask)
         return self.next_token_layer()(features[0]), features[1]
+
+    def call_with_cache(self, input_ids: Array, attention_mask: Array, cache: Caches) -> Any:
+        """What `generate` calls. It passes over a subclass's methods if they take no cache."""
+        formal = (inspect.signature(x).parameters for x in (self.__call__, self.features))
+        if all("cache" in x or any(p.kind == p.VAR_KEYWORD for p in x.values()) for x in formal):
+            return self(input_ids, attention_mask, cache=cache)
+        features, cache = LanguageModel.features(self, input_ids, attention_mask, cache=cache)
+        return self.next_token_layer()(features), cache
 
     def logits(self, features: Array, input_ids: Array, attention_mask: Array | None) -> Array:
         return self.next_token_layer()(features)

@@ -290,6 +290,9 @@ class Llama(LanguageModel):
             rename, "|".join([r"rotary_emb\.inv_freq$", *(f"^{x}" for x in absent)])
         )
 
+    def torch_name(self, path: str) -> str:
+        return path.removeprefix("model.") if self.config.head is None else path
+
     def for_writing(self) -> Writing:
         config, params = self.config, ex.params(self)
         is_tied = (

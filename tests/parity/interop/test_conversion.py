@@ -116,6 +116,10 @@ KEPT = {
     "sizes": lambda: Around(
         lambda _, x: x[: (len(x) + 1) // 2 + 1] * len(x[0]) / x.shape[0] ** 0.5
     ),
+    "len": lambda: Around(lambda _, x: x.view(len(x), 2, 2).sum(1) / len(x)),
+    "parts-of-a-sequence": lambda: Around(
+        lambda m, x: m.both(x) + m.both[1](x), both=T.Sequential(T.Tanh(), T.Linear(4, 4))
+    ),
     "true-backward": lambda: Around(lambda _, x: Square.apply(x, lambda grad: grad)),
     "weight-norm": lambda: Around(
         lambda m, x: m.layer(x), layer=T.utils.parametrizations.weight_norm(T.Linear(4, 3))
@@ -130,7 +134,7 @@ KEPT = {
 def test_values_and_gradients_are_kept(name):
     theirs = KEPT[name]().eval()
     ours = ex.from_torch(theirs, torch.randn(4, 4))
-    x = torch.randn(4 if name in ("sizes", "transformer") else 7, 4)
+    x = torch.randn(7, 4)
     (expected := theirs(x)).sin().sum().backward()
     close(run(ours, x.numpy()), expected)
     grads = jax.jit(ex.grad(lambda model: jnp.sin(model(x.numpy())).sum()))(ours)
@@ -299,6 +303,12 @@ def remembering(self, x):
     return self.last
 
 
+def starting(self, x):
+    if not self.done:
+        self.done = self.mean.copy_(x.detach().mean(0)) is not None
+    return x - self.mean
+
+
 def hooked(self, x):
     if x.requires_grad:
         x.register_hook(lambda grad: -grad)
@@ -324,13 +334,14 @@ def written(self, x):
         (
             lambda m, x: x * m.rng.random(),
             {"rng": np.random.default_rng()},
-            r"inner \(Part\) keeps",
+            r"inner \(Part\) draws",
         ),
         (remembering, {"last": 0}, r"inner \(Part\) keeps state"),
         (counting, {"step": 0}, r"changes inner\.step"),
         (written, {"weight": T.Parameter(torch.ones(4))}, "changes a parameter"),
         (lambda _, x: Square.apply(x, torch.neg), {}, "backward pass of Square in inner"),
         (lambda _, x: Square.apply(x, lambda g: g.clamp(-99, 99)), {}, "backward pass of Square"),
+        (starting, {"done": False, "mean": torch.zeros(4)}, r"inner \(Part\) keeps state"),
         (hooked, {}, "gradient hook in inner"),
         (lambda _, x: x + torch.compiler.is_exporting(), {}, r"goes wrong in inner \(Part\)"),
         (lambda _, x: x * (str(x.shape[0]) == "4"), {}, r"goes wrong in inner \(Part\)"),
@@ -393,9 +404,69 @@ def test_a_call_that_the_graph_does_not_cover_says_what_to_change(tagger):
     ours = tagger[0].eval()
     with pytest.raises(ex.ConfigError, match=r"scale=1\.0, which is fixed in its graph, but got 2"):
         ours(IDS, scale=2)
+    with pytest.raises(ex.ConfigError, match="but got None"):
+        ours(IDS, None)
     with pytest.raises(ex.ShapeError, match="ids must be integer with 2 axes"):
         ours(IDS[0])
     with pytest.raises(ex.ConfigError, match="lacks ids"):
         ours()
     with pytest.raises(ex.ConfigError, match=r"uses head, which the model no longer has"):
         ex.replace(ours, {"head": None})(IDS)
+
+
+def averaging(self, x):
+    self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+    self.count = self.count + 1
+    return x - self.mean
+
+
+def one_norm_twice():
+    norm = T.BatchNorm1d(4, momentum=None)
+    return Around(lambda m, x: m.b(m.a(x)), a=T.Sequential(T.Tanh(), norm), b=T.Sequential(norm))
+
+
+STATEFUL = {
+    "assigned": lambda: Around(averaging, mean=torch.zeros(4), count=torch.tensor(0)),
+    "shared-norm": one_norm_twice,
+    "spectral-norm": lambda: Around(
+        lambda m, x: m.layer(x), layer=T.utils.parametrizations.spectral_norm(T.Linear(4, 3))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_buffers_move_as_in_pytorch(name):
+    theirs = STATEFUL[name]()
+    ours, call = ex.from_torch(theirs, torch.randn(3, 4)), jax.jit(ex.apply)
+    for x in torch.randn(3, 5, 4):
+        output, ours = call(ours, x.numpy())
+        close(output, theirs(x))
+    for path, value in theirs.state_dict().items():
+        close(ex.to_record(ours)[path], value)
+
+
+def test_an_edit_that_the_graph_would_ignore_is_refused():
+    layer, x = T.Linear(4, 4), np.ones((3, 4), "f4")
+    theirs = Around(lambda m, x: m.act(m.b(x)), a=layer, b=layer, act=Part(lambda _, x: x.sin()))
+    ours = ex.from_torch(theirs, x)
+    with pytest.raises(ex.ConfigError, match=r"inner\.act was replaced, but its code is part"):
+        ex.replace(ours, {"inner.act": nn.Tanh()})(x)
+    with pytest.raises(ex.ConfigError, match=r"inner\.b was changed, .* name for inner\.a"):
+        nn.add_lora(ours, "inner.b").init(KEY)(x)
+    for adapted in (nn.add_lora(ours, "inner.a"), nn.add_lora(ours)):
+        close(adapted.init(KEY)(x), theirs(torch.tensor(x)))
+
+
+def test_an_attribute_that_is_a_view_of_a_weight_is_refused():
+    theirs = Around(lambda m, x: x @ m.turned)
+    theirs.inner.turned = theirs.fc.weight.t()
+    with pytest.raises(ex.ConfigError, match=r"inner\.turned, an attribute computed from a param"):
+        ex.from_torch(theirs, torch.randn(3, 4))
+
+
+def test_a_bfloat16_module_draws_from_a_distribution():
+    theirs = Around(lambda _, x: torch.distributions.Normal(0 * x + 3, 0.5).rsample()).bfloat16()
+    ours = ex.from_torch(theirs, jnp.ones((2, 4), jnp.bfloat16))
+    samples = ex.apply(ours, torch.ones(500, 4, dtype=torch.bfloat16), rng=KEY)[0]
+    assert samples.dtype == jnp.bfloat16
+    np.testing.assert_allclose([samples.mean(dtype="f4"), samples.std(dtype="f4")], [3, 0.5], 0.05)

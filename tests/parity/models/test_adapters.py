@@ -33,6 +33,7 @@ def adapted(folder, family, head, **options):
         ("Qwen2", LM, {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {"1.self_attn.q_proj": 9}}),
         ("Qwen2", LM, {"target_modules": ["k_proj", "lm_head"], "bias": "lora_only"}),
         ("Mistral", LM, {"layers_to_transform": [1], "modules_to_save": ["lm_head", "norm"]}),
+        ("Llama", "Model", {}),
         ("GPT2", "LMHeadModel", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         ("Bert", "ForSequenceClassification", {"task_type": "SEQ_CLS"}),
         ("Roberta", "ForSequenceClassification", {"task_type": "SEQ_CLS", "bias": "all"}),

@@ -192,3 +192,10 @@ def test_samples_follow_the_distribution_of_transformers(settings, tmp_path):
     shares, expected = np.bincount(tokens[:, -1], minlength=37) / 2000, scores.softmax(0).numpy()
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.04)
+
+
+def test_a_masked_head_that_merging_unties_keeps_its_bias(tmp_path):
+    theirs = saved(tmp_path, "Bert", "ForMaskedLM")
+    model = nn.add_lora(from_pretrained(tmp_path), "*.decoder").init(jax.random.key(0))
+    model.save_pretrained(tmp_path)
+    assert_close(output(T.BertForMaskedLM.from_pretrained(tmp_path), IDS), output(theirs, IDS))

@@ -66,8 +66,12 @@ def generate(
     xp: Any = jnp if is_traced(ids, mask) else np
     ids, mask = xp.asarray(ids), xp.ones(ids.shape, bool) if mask is None else xp.asarray(mask)
     *batch, length = ids.shape
-    count = max(settings["max_length"] - length, 0) if "max_length" in settings else 20
-    count = int(settings.get("max_new_tokens", count))
+    count = int(settings.get("max_new_tokens", settings.get("max_length", length + 20) - length))
+    if count < 1 and "max_new_tokens" not in settings:
+        raise ex.ShapeError(
+            f"A prompt of {length} tokens leaves no room within the max_length of "
+            f"{length + count} in the model's generation_config. Pass max_new_tokens."
+        )
     longest = _check_prompts(model, ids, mask, count)
 
     # Each prompt's last token stands at slot `start`, after whole chunks of the others.
@@ -146,7 +150,7 @@ def _decode(
 
     def read(tokens: Array, at: Any, size: int, cache: Any) -> tuple[Array, Any]:
         ids, real = (jax.lax.dynamic_slice_in_dim(x, at, size, 1) for x in (tokens, mask))
-        result = model(ids, real, cache=cache)
+        result = getattr(model, "call_with_cache", model)(ids, real, cache=cache)
         if not isinstance(result, tuple) or len(result) != 2:
             raise ex.ConfigError(
                 f"Called with cache=, {type(model).__name__} must return (logits, cache), "

@@ -70,10 +70,10 @@ def settle(model: Any, given: Mapping[str, Any], has_key: bool) -> dict[str, Any
     sampling = [x for x in ("temperature", "top_k", "top_p", "min_p", "do_sample") if given.get(x)]
     if config.get("do_sample"):
         config.setdefault("top_k", 50)  # transformers' default.
-    if not config.get("top_k"):
-        config.pop("top_k", None)
     config.setdefault("eos_token_id", getattr(model, "eos_token_id", None))
     settings = {name: x for name, x in (config | given).items() if x is not None}
+    if settings.get("top_k") == 0:  # That turns it off.
+        del settings["top_k"]
     for name, (meaning, is_valid) in _RANGES.items():
         if name in settings:
             value = settings[name]
@@ -81,7 +81,7 @@ def settle(model: Any, given: Mapping[str, Any], has_key: bool) -> dict[str, Any
             if not is_number or not is_valid(value):
                 raise ex.ConfigError(f"{name} must be {meaning}, but got {value!r}.")
     is_greedy = given.get("do_sample") is False or settings.get("temperature") == 0
-    if not has_key and sampling:
+    if not has_key and sampling and given.get("do_sample") is not False:
         raise ex.ConfigError(
             f"{sampling[0]} is for sampling, which needs a key: pass rng=jax.random.key(0)."
         )

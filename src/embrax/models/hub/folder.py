@@ -70,7 +70,8 @@ def write_model(
 ) -> None:
     path, limit = as_folder(folder), _bytes_in(max_shard_size)
     _require_described(model, described)
-    record, aliases = ex.to_record(model), ties(model)
+    record = ex.to_record(model)
+    aliases = ties(model) if writing.config.get("tie_word_embeddings") else {}
     shards: list[dict[str, Any]] = [{}]
     flipped, filled, sizes = set(), 0, collections.Counter[str]()
     for name in (name for name in record if name not in aliases):

@@ -116,6 +116,8 @@ def load(
         raise ex.ConfigError(
             f"num_labels must be a whole number from 1 up, but got {num_labels!r}."
         )
+    if "torch_dtype" in settings:
+        raise ex.ConfigError("The keyword is dtype, as in dtype=jnp.bfloat16, not torch_dtype.")
     model, reading = cls.from_source(source, num_labels, **settings).for_reading(source)
     if isinstance(dtype, str) and dtype == "auto":
         dtype = source.get("dtype", str, None) or source.get("torch_dtype", str, None)
@@ -134,4 +136,12 @@ def load(
         ]
         ignore += [x for x in paths if ".pooler." in x and x not in keys]
     options: Any = {"rename": rules, "ignore": ignore, "transpose": reading.transpose}
-    return ex.load(model, source.weights, progress=progress and not jax.process_index(), **options)
+    options["progress"] = progress and not jax.process_index()
+    try:
+        return ex.load(model, source.weights, **options)
+    except ex.RecordError as error:
+        error.add_note(
+            "ignore= is an option of ex.load, which takes the model of ex.models.from_config. "
+            "from_pretrained takes settings instead, such as tie_word_embeddings=False."
+        )
+        raise

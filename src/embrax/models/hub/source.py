@@ -100,7 +100,7 @@ class Pretrained:
         own = next((x for end, x in heads.items() if names and names[0].endswith(end)), None)
         if "head" in settings or new:
             return settings.get("head", own if own == "token" else new)
-        if names and "For" in names[0] and own is None:
+        if names and re.search("For|Head", names[0]) and own is None:
             raise self.refusal(
                 "architectures",
                 f"this model has only the heads {', '.join(heads)}. Pass head=None for the "

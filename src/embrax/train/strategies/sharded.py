@@ -75,6 +75,8 @@ class Sharded(Strategy):
         sizes, count = list(shape), self.mesh.shape[REPLICA_AXIS]
         if tensor_axis is not None and self.tensor > 1:
             names[tensor_axis], sizes[tensor_axis] = TENSOR_AXIS, 0
+        if path.endswith((".codes", ".block_scales")):  # Unpacking reshapes their rows.
+            sizes[1:] = [0] * len(sizes[1:]) if sizes[0] and not sizes[0] % count else sizes[1:]
         if axes := [axis for axis, size in enumerate(sizes) if size and size % count == 0]:
             names[max(axes, key=sizes.__getitem__)] = REPLICA_AXIS
         while names and names[-1] is None:
