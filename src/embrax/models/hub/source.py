@@ -109,7 +109,8 @@ class Pretrained:
         return own if names else default
 
     def num_labels(self) -> int:
-        return int(self.get("num_labels", int, len(self.get("id2label", dict, None) or "01")))
+        names = self.get("id2label", dict, None)
+        return int(self.get("num_labels", int, 2 if names is None else len(names)))
 
     def require(self, key: str, *supported: Any) -> Any:
         """A setting that must have one of the supported values. Absent, it has the first."""
