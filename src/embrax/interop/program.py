@@ -187,9 +187,8 @@ class Run:
         def set_mode(inner: str, node: Any) -> Any:
             return with_layout(node, training=self.modes.get(join(path, inner), node.training))
 
-        layer = (
-            rebuild(layer, on_module=set_mode) if self.modes and isinstance(layer, Node) else layer
-        )
+        if self.modes and isinstance(layer, Node):
+            layer = rebuild(self.module(path), on_module=set_mode)
         return tuple(named_leaves((layer(*args, **kwargs),)).values())
 
     def _python(self, name: str, *args: Any) -> Any:
