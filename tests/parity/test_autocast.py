@@ -7,11 +7,11 @@ import optax
 import pytest
 import torch
 import transformers
-from tests.parity.test_pretrained import resnet18_in_torch
 
 import embrax as ex
 from embrax import nn
 from embrax.models import GPT2, ResNet
+from tests.parity.models.test_gpt2_and_resnet import resnet18_in_torch
 from tests.support import KEY, new_state
 
 RNG = np.random.default_rng(0)

@@ -71,6 +71,7 @@ PLAIN = set(activations.__all__) - {
     "softmax",
     "softmin",
     "log_softmax",
+    "gumbel_softmax",
 }
 
 

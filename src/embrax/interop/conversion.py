@@ -16,7 +16,7 @@ from embrax.core.module import Module
 from embrax.core.paths import is_under
 from embrax.interop import reference
 from embrax.interop.check import Trial, first_difference, tolerance_for
-from embrax.interop.export import DataDependent, duplicate, export, filled, with_slots
+from embrax.interop.export import DataDependent, duplicate, export, filled, symbolic_len, with_slots
 from embrax.interop.graph import translate
 from embrax.interop.hidden import require_no_hidden_state
 from embrax.interop.layers import Tree
@@ -197,9 +197,10 @@ class _Conversion:
     def _program(self, module: Any, training: Any, checked: Sequence[Program]) -> Program:
         example, wide = self._example(module), self._widened(module)
         require_no_hidden_state(module, self.arguments, example)
-        trial = self._trial(module, wide)
-        if trial.program.guards.broken([x.shape for x in example]) is not None:
-            trial = self._trial(module, wide := example)
+        with symbolic_len(lambda: self._run(module, example)):
+            trial = self._trial(module, wide)
+            if trial.program.guards.broken([x.shape for x in example]) is not None:
+                trial = self._trial(module, wide := example)
         parts = module.named_modules(remove_duplicate=False)
         modes = {k: x.training for k, x in parts if any(is_under(k, y) for y in self.tree.layers)}
         forced = (

@@ -146,16 +146,35 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
+class _LenUsers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Finds the globals of the code outside torch that calls `len` on a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spaces: dict[int, dict[str, Any]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__len__:
+            spaces = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            outside = (x for x in spaces if not _is_ours_or_torchs(x))
+            self.spaces.update((id(x), x) for x in itertools.islice(outside, 1))
+        return func(*args, **(kwargs or {}))
+
+
+def _is_ours_or_torchs(space: Mapping[str, Any]) -> bool:
+    return space.get("__name__", "").partition(".")[0] in ("torch", "embrax")
+
+
 @contextlib.contextmanager
-def _symbolic_len(module: Any) -> Iterator[None]:
-    """Python's `len` gives a plain number, with which `len(x)` would fix the batch size."""
+def symbolic_len(run: Callable[[], Any]) -> Iterator[None]:
+    """Python's `len` gives a plain number, so `len(x)` in `run` would fix the batch size."""
 
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
-    spaces = (getattr(inspect.unwrap(type(x).forward), "__globals__", {}) for x in module.modules())
-    own = {id(x): x for x in spaces if not x.get("__name__", "torch.").startswith("torch.")}
-    changed = [space for space in own.values() if space.setdefault("len", length) is length]
+    with _LenUsers() as users:
+        run()
+    changed = [x for x in users.spaces.values() if x.setdefault("len", length) is length]
     try:
         yield
     finally:
@@ -173,7 +192,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         args, kwargs = filled(self.arguments, tensors)
         saved = self.inner.state_dict().keys()
         before = [x for x in self.inner.named_buffers(remove_duplicate=False) if x[0] in saved]
-        with _Watch(), _symbolic_len(self.inner):
+        with _Watch():
             output = self.inner(*args, **kwargs)
         # The export sees a buffer that is changed in place, but not one that is assigned.
         assigned = []
@@ -236,7 +255,7 @@ def _explained(error: Exception, module: Any) -> ConfigError:
     paths = {id(part): path for path, part in module.named_modules()}
     place, line = type(module).__name__, ""
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "embrax"):
+        if not _is_ours_or_torchs(frame.f_globals):
             owner = frame.f_locals.get("self")
             if id(owner) in paths:
                 place = f"{paths[id(owner)] or 'the model'} ({type(owner).__name__})"
