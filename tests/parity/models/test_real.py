@@ -71,7 +71,7 @@ def test_vit_gives_the_same_logits_and_names_its_classes():
 def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, monkeypatch):
     example = Path(__file__).parents[3] / "examples" / "finetune.py"
     monkeypatch.chdir(tmp_path)
-    names = runpy.run_path(example)
+    names = runpy.run_path(str(example))
     assert names["after"] < names["before"] - 0.1
     theirs = peft.PeftModel.from_pretrained(
         T.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), "adapter"
