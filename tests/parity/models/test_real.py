@@ -21,7 +21,7 @@ TEXTS = ["The capital of France is a large city on the river", "Gravity is"]
 
 
 @pytest.fixture(scope="module")
-def smol():
+def smol(smollm2):
     return from_pretrained(SMOL), T.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
 
 
@@ -68,6 +68,7 @@ def test_vit_gives_the_same_logits_and_names_its_classes():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("smollm2")
 def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, monkeypatch):
     example = Path(__file__).parents[3] / "examples" / "finetune.py"
     monkeypatch.chdir(tmp_path)
