@@ -13,10 +13,10 @@ from tests.released.runs import BATCHES, RUNS, SAVED_AFTER, models, start
 from tests.support import KEY, assert_close, run_steps
 
 
-@pytest.fixture(scope="module", params=Path(__file__).parent.glob("*.zip"), ids=lambda x: x.stem)
+@pytest.fixture(scope="module", params=["d11be24", "062fd6d"])
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(request.param, folder)
+    shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), folder)
     return folder
 
 
