@@ -12,7 +12,7 @@ ROOT = Path(embrax.__file__).parent
 BELOW = {
     "core": set(),
     "kernels": {"core"},
-    "data": {"core.errors"},
+    "data": {"core"},
     "records": {"core"},
     "parallel": {"core", "kernels.switch"},
     "nn": {"core", "kernels"},

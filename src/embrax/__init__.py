@@ -1,9 +1,10 @@
 """Functional neural networks on JAX, with PyTorch's layers and checkpoints."""
 
 from embrax import nn
-from embrax.core.apply import apply
-from embrax.core.capture import capture
-from embrax.core.edit import cast, freeze, map_params, replace, to_device, unfreeze
+from embrax.core.edit.edit import cast, freeze, map_params, replace, to_device, unfreeze
+from embrax.core.edit.query import buffers, is_initialized, num_params, params, trainable
+from embrax.core.edit.submodules import map_modules, modules
+from embrax.core.edit.summary import summary
 from embrax.core.errors import (
     ConfigError,
     EmbraxError,
@@ -13,22 +14,21 @@ from embrax.core.errors import (
     ShapeError,
     WorkerTimeout,
 )
-from embrax.core.fields import buffer, param, skip
-from embrax.core.grad import Gradients, add_grads, grad, value_and_grad
+from embrax.core.forward.apply import apply
+from embrax.core.forward.capture import capture
+from embrax.core.forward.lift import cond, remat, scan, vjp, vmap
+from embrax.core.forward.replicas import REPLICA_AXIS, all_reduce
+from embrax.core.forward.scope import current_step, next_key, update_buffer
 from embrax.core.lazy import lazy
-from embrax.core.lift import cond, remat, scan, vjp, vmap
-from embrax.core.mean import Mean, PerExample, Sum
-from embrax.core.module import Module
-from embrax.core.precision import autocast
-from embrax.core.query import buffers, is_initialized, num_params, params, trainable
-from embrax.core.replicas import REPLICA_AXIS, all_reduce
-from embrax.core.scope import current_step, next_key, update_buffer
-from embrax.core.submodules import map_modules, modules
-from embrax.core.summary import summary
-from embrax.core.tie import tie
+from embrax.core.module.base import Module
+from embrax.core.module.fields import buffer, param, skip
+from embrax.core.module.tie import tie
+from embrax.core.numerics.grad import Gradients, add_grads, grad, value_and_grad
+from embrax.core.numerics.mean import Mean, PerExample, Sum
+from embrax.core.numerics.precision import autocast
 from embrax.data import DataLoader, DistributedSampler
-from embrax.interop.convert import from_torch
-from embrax.interop.table import torch_rule
+from embrax.interop.from_torch import from_torch
+from embrax.interop.runtime.table import torch_rule
 from embrax.kernels.switch import reference_kernels
 from embrax.parallel.data_parallel import DataParallel
 from embrax.parallel.pmap import check_replicas, replicate, split_batch, unreplicate
@@ -36,7 +36,9 @@ from embrax.parallel.pool import WorkerPool
 from embrax.parallel.reduce import reduce_grads
 from embrax.parallel.startup import init_processes
 from embrax.parallel.virtual import virtual_devices
-from embrax.records import Record, list_tensors, load, load_record, save, to_record
+from embrax.records.load import list_tensors, load, load_record
+from embrax.records.record import Record, to_record
+from embrax.records.save import save
 from embrax.train import metrics
 from embrax.train.checkpoint.file import load_state, save_state
 from embrax.train.decay import decay_mask

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import embrax as ex
-from embrax.core import random
+from embrax.core.numerics import random
 from embrax.nn import init
 from tests.support import KEY, assert_close
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 from embrax import nn
 from embrax.core.errors import ShapeError
-from embrax.core.replicas import REPLICA_AXIS
+from embrax.core.forward.replicas import REPLICA_AXIS
 from embrax.nn import functional as F
 
 RNG = np.random.default_rng(0)

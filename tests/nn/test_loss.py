@@ -10,8 +10,8 @@ from jax.sharding import Mesh, PartitionSpec as P
 
 from embrax import nn
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.mean import Mean
-from embrax.core.replicas import REPLICA_AXIS
+from embrax.core.forward.replicas import REPLICA_AXIS
+from embrax.core.numerics.mean import Mean
 from embrax.nn import functional as F
 
 RNG = np.random.default_rng(0)

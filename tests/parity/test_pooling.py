@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given, strategies as st
 
 from embrax import nn
-from embrax.nn.functional import maxima, pools
+from embrax.nn.functional import maxima, windowed_reductions as pools
 from tests.parity.agreement import assert_agrees, channels_first, ints, normal
 
 every_rank = pytest.mark.parametrize("dims", [1, 2, 3])

@@ -19,7 +19,7 @@ from torch.utils.serialization import config
 
 import embrax as ex
 from embrax import nn
-from embrax.records.files import open_weights
+from embrax.records.formats.opening import open_weights
 from tests.records.support import assert_holds
 
 

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import embrax as ex
-from embrax.records.container import open_tensors, write_tensors
-from embrax.records.header import DTYPES
+from embrax.records.formats.safetensors import open_tensors, write_tensors
+from embrax.records.formats.safetensors_header import DTYPES
 from tests.records.support import assemble, assert_holds, net, net_arrays, split
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")

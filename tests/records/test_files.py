@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save, save_file
 
 import embrax as ex
-from embrax.records.container import write_tensors
+from embrax.records.formats.safetensors import write_tensors
 from tests.records.support import assemble, assert_holds, net, net_arrays, split
 
 INDEX = "model.safetensors.index.json"

@@ -143,7 +143,7 @@ def test_a_full_disk_leaves_the_old_file_whole(model, path, monkeypatch, fails):
 
 STALLING_WRITER = """
 import sys, numpy as np
-from embrax.records.container import write_tensors
+from embrax.records.formats.safetensors import write_tensors
 
 class Stall:
     shape, dtype = (1,), np.dtype("float64")

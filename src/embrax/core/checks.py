@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from embrax.core.blame import blame
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.blame import blame
 from embrax.core.node import Node
 
 T = TypeVar("T")

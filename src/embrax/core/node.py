@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from embrax.core.cell import Binding
-from embrax.core.fields import Role
+from embrax.core.forward.cell import Binding
+from embrax.core.module.fields import Role
 from embrax.core.paths import join
 from embrax.core.static import Static, entries, make_exportable, refill
 

@@ -14,8 +14,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
+from embrax.core.forward.replicas import TENSOR_AXIS
 from embrax.core.opaque import Target, lowered_as, transposed_as
-from embrax.core.replicas import TENSOR_AXIS
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels.pattern import Attended, Operands, Pattern, Plain
 from embrax.kernels.portable.attention import blockwise

@@ -4,13 +4,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array
-from embrax.core.blame import blame
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ShapeError
-from embrax.core.fields import param
+from embrax.core.forward.blame import blame
+from embrax.core.forward.scope import next_key
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
-from embrax.core.scope import next_key
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
 from embrax.nn.functional import activations
 from embrax.nn.functional.operands import require_number
 from embrax.nn.init import constant

@@ -5,11 +5,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_features, require_positive, require_probability
-from embrax.core.edit import replace
-from embrax.core.fields import param
+from embrax.core.edit.edit import replace
+from embrax.core.forward.scope import next_key
 from embrax.core.lazy import Initializer, lazy
-from embrax.core.module import Module, WritesInit
-from embrax.core.scope import next_key
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
 from embrax.nn import init
 from embrax.nn.functional.attention.multihead import head_size, multi_head_attention_forward
 from embrax.nn.functional.attention.rotary import rotary_embedding, rotated_size

@@ -4,7 +4,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from typing import Any, ClassVar, cast
 
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.core.node import ties, with_layout
 from embrax.nn.results import Generic, Output
 

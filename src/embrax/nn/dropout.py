@@ -5,8 +5,8 @@ from typing import ClassVar
 from jax import Array
 
 from embrax.core.checks import require_probability
-from embrax.core.module import Module, WritesInit
-from embrax.core.scope import next_key
+from embrax.core.forward.scope import next_key
+from embrax.core.module.base import Module, WritesInit
 from embrax.nn.functional.dropouts import (
     alpha_dropout,
     drop_channels,

@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_placement, available_dtype
 from embrax.core.checks import require_at_least, require_positive
-from embrax.core.edit import freeze as freeze_module
+from embrax.core.edit.edit import freeze as freeze_module
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
 from embrax.core.tracing import is_traced
 from embrax.nn import init
 from embrax.nn.functional.bags import embedding_bag, require_bag_mode

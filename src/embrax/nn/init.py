@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from embrax.core import random
 from embrax.core.arrays import available_dtype
 from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.lazy import Initializer
+from embrax.core.numerics import random
 
 __all__ = [
     "calculate_gain",

@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_at_least, require_features, require_positive
 from embrax.core.errors import ShapeError
-from embrax.core.fields import param
-from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
+from embrax.core.module.infer import Unsized
 from embrax.nn import init
 from embrax.nn.functional.affine import bilinear, linear
 from embrax.nn.functional.operands import require_number

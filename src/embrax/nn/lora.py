@@ -12,11 +12,13 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, available_dtype, is_half, widen
 from embrax.core.checks import require_module, require_positive
-from embrax.core.edit import freeze, replace, set_frozen
+from embrax.core.edit.edit import freeze, replace, set_frozen
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError, warn
-from embrax.core.fields import param
 from embrax.core.lazy import Placeholder, lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
+from embrax.core.module.tie import retie
 from embrax.core.node import (
     N,
     Node,
@@ -29,8 +31,6 @@ from embrax.core.node import (
     with_layout,
 )
 from embrax.core.paths import join, select
-from embrax.core.query import require_initialized
-from embrax.core.tie import retie
 from embrax.core.tracing import is_traced
 from embrax.nn import init
 from embrax.nn.dropout import Dropout

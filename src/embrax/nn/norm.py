@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement, as_array
 from embrax.core.checks import require_at_least, require_features, require_positive
 from embrax.core.errors import ConfigError
-from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
 from embrax.nn import init
 from embrax.nn.functional import normalization
 from embrax.nn.functional.moments import channel_axis

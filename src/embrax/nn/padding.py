@@ -12,7 +12,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional.padding import pad
 from embrax.nn.functional.spatial import Size, is_whole, per_axis, spatial_axes

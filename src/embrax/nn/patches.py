@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from jax import Array
 
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional.patches import fold, max_unpool, unfold
-from embrax.nn.functional.pools import pool_settings
 from embrax.nn.functional.spatial import Size, as_given, as_sizes
+from embrax.nn.functional.windowed_reductions import pool_settings
 
 
 def _pair(name: str, size: Size, minimum: int = 1) -> Size:

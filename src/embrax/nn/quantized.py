@@ -10,15 +10,15 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.checks import require_features, require_module
-from embrax.core.edit import freeze, replace
+from embrax.core.edit.edit import freeze, replace
+from embrax.core.edit.submodules import map_modules
 from embrax.core.errors import ConfigError
-from embrax.core.fields import buffer, param
-from embrax.core.infer import Unsized
 from embrax.core.lazy import Placeholder
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import buffer, param
+from embrax.core.module.infer import Unsized
 from embrax.core.node import N, layout_of, leaves, modules, ties
 from embrax.core.paths import join, select
-from embrax.core.submodules import map_modules
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.quantized import Packed, expand, pack, packed_linear
 from embrax.nn.linear import Linear

@@ -10,7 +10,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.kernels.window import Ints
 from embrax.nn.functional import resample
 from embrax.nn.functional.spatial import Size, as_sizes, is_whole, per_axis

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeAlias, 
 
 from jax import Array
 
-from embrax.core.mean import Mean
+from embrax.core.numerics.mean import Mean
 
 Unweighted: TypeAlias = Literal["none", "mean", "sum"]
 Weighted: TypeAlias = Literal["weighted"]

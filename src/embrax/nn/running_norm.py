@@ -9,16 +9,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array, widen
-from embrax.core.blame import blame
 from embrax.core.checks import require_features, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.fields import buffer, param
-from embrax.core.infer import Unsized, plain_class
+from embrax.core.forward.blame import blame
+from embrax.core.forward.replicas import across_replicas
+from embrax.core.forward.scope import is_frozen, write_buffer
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import buffer, param
+from embrax.core.module.infer import Unsized, plain_class
 from embrax.core.node import N
-from embrax.core.replicas import across_replicas
-from embrax.core.scope import is_frozen, write_buffer
 from embrax.nn import init
 from embrax.nn.functional.moments import Statistics, by_input_statistics, by_running_statistics
 from embrax.nn.functional.operands import require_number

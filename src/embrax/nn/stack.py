@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.apply import detach, run
 from embrax.core.arrays import is_array
-from embrax.core.captured import Captured
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.apply import detach, run
+from embrax.core.forward.lift import remat
+from embrax.core.forward.naming import named
 from embrax.core.lazy import Placeholder
-from embrax.core.lift import remat
-from embrax.core.module import Module
-from embrax.core.naming import named
+from embrax.core.module.base import Module
+from embrax.core.module.closures import Captured
 from embrax.core.node import layout_of, leaves, members, modules, open_binding
 from embrax.core.paths import join
 from embrax.core.static import Static

@@ -10,13 +10,13 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from embrax.core.arrays import require_fits
-from embrax.core.cell import current_cells
 from embrax.core.checks import require_at_least, require_module
+from embrax.core.edit.query import is_initialized
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.forward.cell import current_cells
+from embrax.core.forward.replicas import REPLICA_AXIS
+from embrax.core.module.base import Module
 from embrax.core.node import Node
-from embrax.core.query import is_initialized
-from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import Devices, make_mesh, replicated, resolve_devices
 

@@ -11,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
+from embrax.core.forward.replicas import REPLICA_AXIS
 from embrax.core.processes import to_host
-from embrax.core.replicas import REPLICA_AXIS
 from embrax.core.tracing import is_traced
 from embrax.parallel.virtual import require_real
 

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from embrax.core.apply import map_modules
 from embrax.core.arrays import require_fits
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError
+from embrax.core.forward.apply import map_modules
 from embrax.core.node import Node
 from embrax.core.processes import checksum, exchange
-from embrax.core.query import require_initialized
 from embrax.core.tracing import is_top_level, is_traced
 from embrax.parallel.devices import described, put, replicated
 

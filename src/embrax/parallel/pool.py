@@ -20,11 +20,11 @@ from jax import Array
 
 from embrax.core.arrays import require_fits, widen
 from embrax.core.checks import require_at_least, require_choice, require_positive
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError, WorkerTimeout, warn
+from embrax.core.forward.replicas import REDUCTIONS
 from embrax.core.node import Node
-from embrax.core.precision import autocast, autocast_dtype
-from embrax.core.query import require_initialized
-from embrax.core.replicas import REDUCTIONS
+from embrax.core.numerics.precision import autocast, autocast_dtype
 from embrax.kernels.switch import reference_kernels, uses_reference
 from embrax.parallel.devices import Devices, resolve_devices
 from embrax.parallel.reduce import (

@@ -12,7 +12,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.replicas import REDUCTIONS
+from embrax.core.forward.replicas import REDUCTIONS
 from embrax.core.tracing import is_traced
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from embrax.core.infer import plain_class
+from embrax.core.edit.query import require_initialized
+from embrax.core.module.infer import plain_class
+from embrax.core.module.read import read_leaf
 from embrax.core.node import TIED, Leaf, Node, leaves, members, modules, ties
 from embrax.core.paths import join
 from embrax.core.processes import to_host
-from embrax.core.query import require_initialized
-from embrax.core.read import read_leaf
 from embrax.core.tracing import is_traced
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from embrax.core.arrays import is_floating
-from embrax.core.edit import freeze, unfreeze
+from embrax.core.edit.edit import freeze, unfreeze
 from embrax.core.node import leaves
 from embrax.testing.compare import NotApplicable, assert_close, is_close, require, to_host
 from embrax.testing.compile import quick_jit

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from embrax.core.arrays import is_floating
-from embrax.core.module import Module
+from embrax.core.module.base import Module
 from embrax.core.node import leaves
 from embrax.testing.compare import NotApplicable, assert_close, require
 from embrax.testing.subject import Subject, accepts, construct, initialize

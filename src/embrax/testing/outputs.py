@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.apply import apply
 from embrax.core.arrays import is_floating
-from embrax.core.module import Module
+from embrax.core.edit.query import params
+from embrax.core.forward.apply import apply
+from embrax.core.module.base import Module
 from embrax.core.node import modules, set_leaves
-from embrax.core.query import params
 from embrax.testing.compare import (
     SINGLE,
     NotApplicable,

@@ -10,7 +10,7 @@ import jax
 
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module.base import Module
 from embrax.testing import derivatives, objects, outputs, transforms
 from embrax.testing.case import Case, ErrorCase
 from embrax.testing.compare import NotApplicable

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.apply import apply
 from embrax.core.arrays import is_array, is_floating
-from embrax.core.module import Module
+from embrax.core.edit.query import buffers
+from embrax.core.forward.apply import apply
+from embrax.core.module.base import Module
 from embrax.core.node import Leaf, leaves, set_leaves
-from embrax.core.query import buffers
 from embrax.testing.case import Case
 from embrax.testing.compare import by_name, is_close, is_key, require, to_host
 from embrax.testing.compile import quick_jit

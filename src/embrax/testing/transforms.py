@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from embrax.core.edit import to_device
+from embrax.core.edit.edit import to_device
 from embrax.core.node import leaves
 from embrax.testing.compare import SINGLE, NotApplicable, assert_close, require, to_host
 from embrax.testing.compile import quick_jit, quick_options

@@ -12,7 +12,7 @@ import jax
 
 from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module.base import Module
 from embrax.core.node import Leaf, rebuild
 from embrax.parallel.virtual import is_virtual
 from embrax.train.state.state import TrainState, packed_of

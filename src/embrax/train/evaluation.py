@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from embrax.core import precision
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.marks import Mark, marking, run_marked
-from embrax.core.mean import Mean, PerExample, Sum, finished_on_host
-from embrax.core.module import Module
+from embrax.core.forward.marks import Mark, marking, run_marked
+from embrax.core.module.base import Module
 from embrax.core.node import leaves
+from embrax.core.numerics import precision
+from embrax.core.numerics.mean import Mean, PerExample, Sum, finished_on_host
 from embrax.core.processes import checksum, exchange
-from embrax.core.query import require_initialized
 from embrax.data import DataLoader
 from embrax.data.loader import aside, order_of, own_copy
 from embrax.kernels.rewrite.options import compiler_options, is_tuned_for_cpu

@@ -14,7 +14,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.mean import Mean, PerExample, Sum
+from embrax.core.numerics.mean import Mean, PerExample, Sum
 from embrax.core.tracing import is_traced
 
 __all__ = ["accuracy", "auc", "f1", "perplexity", "precision", "recall", "top_k_accuracy"]

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.apply import map_modules
 from embrax.core.arrays import is_floating, is_half, widen
 from embrax.core.errors import warn
-from embrax.core.gradient_sums import with_wide_sums
-from embrax.core.marks import has_marked_losses, marking, suits_shards
-from embrax.core.mean import Mean, PerExample, Sum
+from embrax.core.forward.apply import map_modules
+from embrax.core.forward.marks import has_marked_losses, marking, suits_shards
 from embrax.core.node import Leaf, rebuild
-from embrax.core.precision import autocast, noting_targets
+from embrax.core.numerics.gradient_sums import with_wide_sums
+from embrax.core.numerics.mean import Mean, PerExample, Sum
+from embrax.core.numerics.precision import autocast, noting_targets
 from embrax.kernels.loops import fast_scan
 from embrax.kernels.rewrite.replay import run_rewritten
 from embrax.train.results import Scattered, as_result, call_loss, read_loss

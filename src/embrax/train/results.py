@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from embrax.core.apply import Outcome, run
 from embrax.core.arrays import widen
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.mean import Mean, PerExample, Sum
+from embrax.core.forward.apply import Outcome, run
+from embrax.core.forward.replicas import REPLICA_AXIS, MissingAxisError, as_only_replica
 from embrax.core.node import Node
-from embrax.core.precision import wide_losses
-from embrax.core.replicas import REPLICA_AXIS, MissingAxisError, as_only_replica
+from embrax.core.numerics.mean import Mean, PerExample, Sum
+from embrax.core.numerics.precision import wide_losses
 from embrax.core.tracing import has_axis
 
 _RESERVED = "loss", "skipped", "loss_scale"

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.marks import Mark, run_marked
+from embrax.core.forward.marks import Mark, run_marked
 
 
 class Slope(NamedTuple):

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import as_dtype, available_dtype
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
-from embrax.core.precision import as_autocast_dtype, autocast_dtype
+from embrax.core.numerics.precision import as_autocast_dtype, autocast_dtype
 from embrax.core.tracing import is_top_level, is_traced
 from embrax.kernels.rewrite.options import compiler_options, is_tuned_for_cpu
 from embrax.parallel.batch import (

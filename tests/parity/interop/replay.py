@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import embrax.interop.rules  # noqa: F401
-from embrax.interop.schema import numpy_dtype, rule_arguments
-from embrax.interop.table import Mutated, find_rule
+from embrax.interop.convert.schema import numpy_dtype, rule_arguments
+from embrax.interop.runtime.table import Mutated, find_rule
 
 
 def no_key():

@@ -11,7 +11,7 @@ from torch import nn as T
 
 import embrax as ex
 from embrax import nn
-from embrax.interop.table import RULES
+from embrax.interop.runtime.table import RULES
 from tests.parity.interop.support import KEY, Around, Part, close, run
 
 

@@ -12,8 +12,8 @@ import torch
 from scipy import stats
 
 import embrax as ex
-from embrax.interop.schema import rule_arguments
-from embrax.interop.table import RULES, Unsupported, find_rule, rule_name
+from embrax.interop.convert.schema import rule_arguments
+from embrax.interop.runtime.table import RULES, Unsupported, find_rule, rule_name
 from tests.parity.interop.own_samples import SAMPLES, own_calls
 from tests.parity.interop.random_samples import DRAWS, random_call
 from tests.parity.interop.replay import assert_match, call_rule, replay, run, to_numpy

@@ -15,7 +15,7 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.records import orbax
+from embrax.records.formats import orbax
 from embrax.train.checkpoint import files
 from tests.support import KEY, assert_close, batchnorm_net, classify, examples, new_state
 from tests.train.checkpoint import gan

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from embrax.interop.rules.operands import DType, Function, Operand, cast
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 from embrax.nn import functional as F
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.interop.rules.operands import (
     Operand,
     cast,
@@ -20,7 +20,7 @@ from embrax.interop.rules.operands import (
     result_type,
 )
 from embrax.interop.rules.pointwise import magnitude
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 
 
 def scaled(x: Array, factor: Operand) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from embrax.interop.rules.operands import Function, Operand, elementwise, floating, promoted
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 
 
 def _on_promoted(function: Function) -> Function:

@@ -20,7 +20,7 @@ from embrax.interop.rules.operands import (
     require_exact,
     result_type,
 )
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 
 
 @torch_rule("aten.full")

@@ -11,7 +11,7 @@ from jax import Array, lax
 from embrax.core.arrays import widen
 from embrax.interop.rules.operands import DType, Function, Ints, held
 from embrax.interop.rules.views import windows
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 from embrax.nn import functional as F
 
 _OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from embrax.interop.rules.operands import as_long, axis_of, cast
-from embrax.interop.table import Unsupported, torch_rule
+from embrax.interop.runtime.table import Unsupported, torch_rule
 from embrax.nn import functional as F
 
 

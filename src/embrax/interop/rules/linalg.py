@@ -8,7 +8,7 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.interop.rules.arithmetic import clamp
 from embrax.interop.rules.operands import (
     DType,
@@ -20,7 +20,7 @@ from embrax.interop.rules.operands import (
     is_inexact,
 )
 from embrax.interop.rules.reductions import vector_norm
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 
 
 def _adjoint(x: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from embrax.interop.rules.operands import Function
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 from embrax.nn import functional as F
 
 _REDUCTIONS = ("none", "mean", "sum")

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from embrax.core.arrays import widen
-from embrax.core.replicas import across_replicas
-from embrax.interop.table import Mutated, aten_rules, torch_rule
+from embrax.core.forward.replicas import across_replicas
+from embrax.interop.runtime.table import Mutated, aten_rules, torch_rule
 from embrax.nn import functional as F
 from embrax.nn.functional.moments import Statistics, by_input_statistics, by_running_statistics
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from embrax.core.arrays import is_half, widen
 from embrax.core.tracing import is_traced
-from embrax.interop.table import Unsupported
+from embrax.interop.runtime.table import Unsupported
 from embrax.nn.functional.operands import require_dim
 
 DType: TypeAlias = np.dtype[Any]

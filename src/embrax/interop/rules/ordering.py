@@ -25,7 +25,7 @@ from embrax.interop.rules.operands import (
     promoted,
     scalars_as_vectors,
 )
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 
 Picked: TypeAlias = tuple[Array, Array]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.interop.rules.operands import (
     Function,
     cast,
@@ -18,7 +18,7 @@ from embrax.interop.rules.operands import (
     floating,
     is_inexact,
 )
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 
 
 @jax.custom_jvp

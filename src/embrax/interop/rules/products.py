@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from embrax.core.precision import for_products, for_sums
+from embrax.core.numerics.precision import for_products, for_sums
 from embrax.interop.rules.arithmetic import scaled
 from embrax.interop.rules.operands import DType, Function, Ints, Operand, held, is_number, promoted
 from embrax.interop.rules.reductions import vector_norm
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 from embrax.nn import functional as F
 
 

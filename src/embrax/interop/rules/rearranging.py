@@ -20,7 +20,7 @@ from embrax.interop.rules.operands import (
     is_number,
     known,
 )
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 from embrax.nn import functional as F
 from embrax.nn.functional.padding import pad_axes
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.interop.rules.operands import (
     Dims,
     DType,
@@ -25,7 +25,7 @@ from embrax.interop.rules.operands import (
     widely,
 )
 from embrax.interop.rules.pointwise import magnitude
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 from embrax.nn.functional import vectors
 
 

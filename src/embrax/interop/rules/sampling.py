@@ -23,7 +23,7 @@ from embrax.interop.rules.operands import (
     require_exact,
     result_type,
 )
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 from embrax.nn import functional as F
 
 Keys: TypeAlias = Callable[[], Array]

@@ -25,7 +25,7 @@ from embrax.interop.rules.operands import (
     scalars_as_vectors,
 )
 from embrax.interop.rules.views import bounds
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 
 Places: TypeAlias = Sequence[Array | None]
 """Indices for the first axes. `None` is a whole axis."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 from embrax.nn import functional as F
 from embrax.nn.functional.recurrence import Weights, cell, sweep
 

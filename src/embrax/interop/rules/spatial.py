@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from embrax.interop.rules.operands import Function, Ints, known
-from embrax.interop.table import Unsupported, aten_rules, torch_rule
+from embrax.interop.runtime.table import Unsupported, aten_rules, torch_rule
 from embrax.nn import functional as F
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from embrax.core.errors import IndexRangeError
 from embrax.core.tracing import is_traced
 from embrax.interop.rules.operands import Dims, Ints, Operand, axes_of, axis_of, known
-from embrax.interop.table import aten_rules, torch_rule
+from embrax.interop.runtime.table import aten_rules, torch_rule
 
 
 def _reshape(x: Array, shape: Ints) -> Array:

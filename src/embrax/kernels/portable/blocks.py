@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from embrax.core.marks import BLOCKS_SCOPE
+from embrax.core.forward.marks import BLOCKS_SCOPE
 from embrax.core.tracing import is_spread, vary, varying_axes
 from embrax.kernels.loops import can_be_lean, fast_scan, is_costly
 from embrax.kernels.switch import uses_reference

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import embrax as ex
 from embrax import nn
 from embrax.core.checks import require_module
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import warn
 from embrax.core.node import ties
-from embrax.core.query import require_initialized
 from embrax.models.hub.folder import as_folder, write_json
 from embrax.models.hub.source import Pretrained
-from embrax.records.files import open_weights
+from embrax.records.formats.opening import open_weights
 
 M = TypeVar("M", bound=ex.Module)
 

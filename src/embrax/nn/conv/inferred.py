@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array
-from embrax.core.infer import Unsized
+from embrax.core.module.infer import Unsized
 from embrax.kernels.window import Ints
 from embrax.nn.conv.layers import (
     Conv1d,

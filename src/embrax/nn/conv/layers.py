@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError
-from embrax.core.fields import param
-from embrax.core.infer import Unsized
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
+from embrax.core.module.infer import Unsized
 from embrax.kernels.window import Ints
 from embrax.nn import init
 from embrax.nn.functional.convolution import (

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import available_dtype, widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError, warn
-from embrax.core.precision import for_products, for_sums, stretched
+from embrax.core.numerics.precision import for_products, for_sums, stretched
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.operands import (
     as_floating,

@@ -7,7 +7,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
-from embrax.core.precision import for_products, stretched
+from embrax.core.numerics.precision import for_products, stretched
 from embrax.core.tracing import is_spread
 from embrax.kernels import select
 

@@ -9,7 +9,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import for_products, stretched
+from embrax.core.numerics.precision import for_products, stretched
 from embrax.kernels.window import Ints, Pairs, Window, sizes_of, spread
 from embrax.nn.functional.convolve import convolve
 from embrax.nn.functional.padding import pad_axes

@@ -6,7 +6,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_probability
 from embrax.core.errors import ConfigError, ShapeError, warn
-from embrax.core.random import as_key
+from embrax.core.numerics.random import as_key
 from embrax.nn.functional.masks import keep_mask
 from embrax.nn.functional.moments import channel_axis
 

@@ -11,7 +11,7 @@ from jax import Array
 from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.replicas import across_replicas
+from embrax.core.forward.replicas import across_replicas
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.operands import as_floating, require_number
 from embrax.nn.functional.vectors import vector_norm

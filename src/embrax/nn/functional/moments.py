@@ -9,7 +9,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array, widen
 from embrax.core.errors import ShapeError
-from embrax.core.replicas import REPLICA_AXIS, across_replicas, is_replicated
+from embrax.core.forward.replicas import REPLICA_AXIS, across_replicas, is_replicated
 from embrax.nn.functional.operands import as_floating, require_number
 
 

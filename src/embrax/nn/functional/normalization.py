@@ -14,7 +14,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_at_least, require_positive
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.nn.functional.moments import (
     Statistics,
     by_input_statistics,

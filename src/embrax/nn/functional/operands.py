@@ -9,7 +9,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.random import as_key
+from embrax.core.numerics.random import as_key
 
 
 def as_real(value: Any, name: str = "input") -> Array:

@@ -13,8 +13,8 @@ from embrax.core.errors import IndexRangeError, ShapeError
 from embrax.core.tracing import is_traced
 from embrax.kernels.window import Ints, Window, sizes_of
 from embrax.nn.functional.maxima import join_axes
-from embrax.nn.functional.pools import pool_settings
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes, spatial_axes
+from embrax.nn.functional.windowed_reductions import pool_settings
 
 
 def _patch_places(

@@ -2,10 +2,10 @@
 
 from jax import Array
 
-from embrax.nn.functional import pools
+from embrax.nn.functional import windowed_reductions as pools
 from embrax.nn.functional.patches import max_unpool1d, max_unpool2d, max_unpool3d
-from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
 from embrax.nn.functional.spatial import Size
+from embrax.nn.functional.windowed_reductions import Maxima, OutputSize, Ratio
 from embrax.nn.results import array_or_pair
 
 __all__ = [

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from embrax.core.arrays import widen
+from embrax.core.numerics.precision import autocast, for_products, product_dtype
 from embrax.core.opaque import transposed_as
-from embrax.core.precision import autocast, for_products, product_dtype
 from embrax.kernels import select
 from embrax.nn.functional.affine import add_bias, linear
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from embrax.core.arrays import widen
-from embrax.core.precision import product_dtype
+from embrax.core.numerics.precision import product_dtype
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels import select
 from embrax.nn.functional.activations import relu

@@ -17,8 +17,8 @@ from embrax.core.errors import ConfigError, ShapeError
 from embrax.kernels.window import Ints, sizes_of, spread
 from embrax.nn.functional import resample_tables as tables
 from embrax.nn.functional.moments import channel_axis
-from embrax.nn.functional.pools import adaptive_avg_pool
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes, per_axis, spatial_axes
+from embrax.nn.functional.windowed_reductions import adaptive_avg_pool
 
 __all__ = ["channel_shuffle", "interpolate", "pixel_shuffle", "pixel_unshuffle"]
 

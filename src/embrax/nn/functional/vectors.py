@@ -10,7 +10,7 @@ from jax import Array
 
 from embrax.core.arrays import widen
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.nn.functional.operands import as_floating, require_dim, require_number
 
 __all__ = ["cosine_similarity", "normalize", "pairwise_distance", "pdist"]

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_features, require_positive
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.nn.container import ModuleList, Sequential
 from embrax.nn.functional.losses.clustered import clustered_log_probs, clustered_loss
 from embrax.nn.functional.losses.operands import require_number

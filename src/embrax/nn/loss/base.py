@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array, as_placement, available_dtype, is_floating
 from embrax.core.errors import ShapeError
-from embrax.core.fields import buffer
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import buffer
 from embrax.nn.functional.losses.reduction import choose_reduction
 from embrax.nn.results import Generic, Reduction, Unweighted
 

@@ -6,8 +6,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement
-from embrax.core.fields import buffer
-from embrax.core.mean import Mean
+from embrax.core.module.fields import buffer
+from embrax.core.numerics.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.reduction import Loss
 from embrax.nn.loss.base import Criterion, WeightedCriterion, as_weight

@@ -15,7 +15,7 @@ from embrax.core.checks import (
     require_probability,
 )
 from embrax.core.errors import ConfigError
-from embrax.core.mean import Mean
+from embrax.core.numerics.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.ctc import Lengths
 from embrax.nn.functional.losses.fused import LinearCrossEntropyOptions, as_options

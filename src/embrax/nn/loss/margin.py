@@ -11,7 +11,7 @@ from embrax.core.checks import (
     require_choice,
 )
 from embrax.core.errors import ConfigError
-from embrax.core.mean import Mean
+from embrax.core.numerics.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.operands import require_number
 from embrax.nn.functional.losses.reduction import Loss

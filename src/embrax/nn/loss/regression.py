@@ -4,7 +4,7 @@ from typing import overload
 
 from jax import Array
 
-from embrax.core.mean import Mean
+from embrax.core.numerics.mean import Mean
 from embrax.nn.functional import losses
 from embrax.nn.functional.losses.operands import require_number
 from embrax.nn.functional.losses.reduction import Loss

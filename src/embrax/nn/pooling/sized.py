@@ -8,17 +8,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, as_array, as_placement, available_dtype
-from embrax.core.blame import blame
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.fields import buffer
-from embrax.core.module import Module, WritesInit
+from embrax.core.forward.blame import blame
+from embrax.core.forward.scope import next_key
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import buffer
 from embrax.core.node import open_binding
-from embrax.core.scope import next_key
 from embrax.core.tracing import is_traced
 from embrax.kernels.window import Ints
-from embrax.nn.functional import pools
-from embrax.nn.functional.pools import Maxima, OutputSize, Ratio
+from embrax.nn.functional import windowed_reductions as pools
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes
+from embrax.nn.functional.windowed_reductions import Maxima, OutputSize, Ratio
 from embrax.nn.results import Generic, Indices
 
 

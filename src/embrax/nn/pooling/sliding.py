@@ -4,10 +4,10 @@ from typing import ClassVar, Literal, overload
 
 from jax import Array
 
-from embrax.core.module import Module, WritesInit
-from embrax.nn.functional import pools
-from embrax.nn.functional.pools import Maxima
+from embrax.core.module.base import Module, WritesInit
+from embrax.nn.functional import windowed_reductions as pools
 from embrax.nn.functional.spatial import Size, as_given
+from embrax.nn.functional.windowed_reductions import Maxima
 from embrax.nn.results import Generic, Indices
 
 

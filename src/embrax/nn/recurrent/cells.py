@@ -11,10 +11,10 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement, as_array
 from embrax.core.checks import require_at_least, require_choice, require_features, require_positive
 from embrax.core.errors import ShapeError
-from embrax.core.fields import param
 from embrax.core.lazy import lazy
-from embrax.core.module import Module, WritesInit
-from embrax.core.precision import product_dtype
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
+from embrax.core.numerics.precision import product_dtype
 from embrax.nn import init
 from embrax.nn.functional.recurrence import State, Weights, cell
 

@@ -18,9 +18,9 @@ from embrax.core.checks import (
     require_probability,
 )
 from embrax.core.errors import ConfigError, ShapeError, warn
-from embrax.core.fields import param
-from embrax.core.module import Module, WritesInit
-from embrax.core.scope import next_key
+from embrax.core.forward.scope import next_key
+from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.fields import param
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.dropouts import dropout
 from embrax.nn.functional.recurrence import State, Weights, sweep

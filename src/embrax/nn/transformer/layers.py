@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import Placement
 from embrax.core.checks import require_choice, require_features
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.nn.attention import MultiheadAttention
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.activations import gelu, relu

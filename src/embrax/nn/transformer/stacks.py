@@ -13,7 +13,7 @@ from embrax.core.arrays import Placement, as_placement, available_dtype
 from embrax.core.checks import require_at_least, require_module, require_positive
 from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder
-from embrax.core.module import Module, WritesInit
+from embrax.core.module.base import Module, WritesInit
 from embrax.core.node import Leaf, rebuild
 from embrax.nn import init
 from embrax.nn.container import ModuleList

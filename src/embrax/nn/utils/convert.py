@@ -7,12 +7,14 @@ from jax import Array
 
 from embrax.core.arrays import is_floating
 from embrax.core.checks import require_module
-from embrax.core.edit import set_frozen
+from embrax.core.edit.edit import set_frozen
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError
-from embrax.core.fields import buffer, param
-from embrax.core.infer import Unsized
+from embrax.core.forward.scope import is_frozen
 from embrax.core.lazy import Placeholder
-from embrax.core.module import Module
+from embrax.core.module.base import Module
+from embrax.core.module.fields import buffer, param
+from embrax.core.module.infer import Unsized
 from embrax.core.node import (
     N,
     Node,
@@ -23,8 +25,6 @@ from embrax.core.node import (
     with_layout,
 )
 from embrax.core.paths import join
-from embrax.core.query import require_initialized
-from embrax.core.scope import is_frozen
 from embrax.nn.container import ModuleDict
 from embrax.nn.conv.layers import ConvTransposeBase
 from embrax.nn.utils.derived import (

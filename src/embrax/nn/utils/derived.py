@@ -12,10 +12,11 @@ from typing import Any, ClassVar
 
 from jax import Array
 
-from embrax.core.blame import blame
-from embrax.core.classify import classify
 from embrax.core.errors import ConfigError
-from embrax.core.fields import buffer, param
+from embrax.core.forward.blame import blame
+from embrax.core.forward.scope import is_frozen, write_buffer
+from embrax.core.module.classify import classify
+from embrax.core.module.fields import buffer, param
 from embrax.core.node import (
     Node,
     assemble,
@@ -26,7 +27,6 @@ from embrax.core.node import (
     open_binding,
     roles_of,
 )
-from embrax.core.scope import is_frozen, write_buffer
 from embrax.core.static import Static
 from embrax.nn.container import ModuleDict
 from embrax.nn.utils.forms import Form, Spectral

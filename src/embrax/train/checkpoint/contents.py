@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError
 from embrax.core.node import Node, leaves
 from embrax.core.processes import to_host
-from embrax.core.query import require_initialized
 from embrax.core.static import entries
-from embrax.records.container import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
 from embrax.records.fingerprint import fingerprints
+from embrax.records.formats.safetensors import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
 from embrax.records.record import class_names, saved_leaves
 from embrax.train.checkpoint.about import about
 from embrax.train.checkpoint.own import named_own

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from embrax.core.errors import NonFiniteError
 from embrax.parallel.devices import put
 from embrax.records.atomic import PathLike
-from embrax.records.container import open_tensors, write_together
-from embrax.records.orbax import is_orbax_step
+from embrax.records.formats.orbax import is_orbax_step
+from embrax.records.formats.safetensors import open_tensors, write_together
 from embrax.train.checkpoint.contents import Extras, contents_of
 from embrax.train.checkpoint.orbax import open_step
 from embrax.train.checkpoint.restore import Read, Stored, restore

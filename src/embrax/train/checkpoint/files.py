@@ -11,7 +11,7 @@ import jax
 from embrax.core.errors import NewerFormatError, RecordError, warn
 from embrax.core.processes import exchange, on_first_process
 from embrax.records.atomic import PathLike, as_path
-from embrax.records.container import open_tensors, write_tensors
+from embrax.records.formats.safetensors import open_tensors, write_tensors
 from embrax.train.checkpoint.contents import Contents, Extras
 from embrax.train.checkpoint.file import open_file
 from embrax.train.checkpoint.folder import NAMES, CheckpointFolder

@@ -12,7 +12,7 @@ from typing import Any
 from embrax.core.errors import ConfigError
 from embrax.core.processes import on_first_process
 from embrax.records.atomic import as_path, owning, replacing
-from embrax.records.orbax import STEP_NAME
+from embrax.records.formats.orbax import STEP_NAME
 from embrax.train.checkpoint.contents import Contents, Extras
 
 _STARTED = ".started.json"

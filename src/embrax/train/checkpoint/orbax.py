@@ -12,7 +12,7 @@ import numpy as np
 from embrax.core.errors import warn
 from embrax.core.processes import exchange, on_first_process
 from embrax.records.atomic import PathLike
-from embrax.records.orbax import (
+from embrax.records.formats.orbax import (
     STEP_PREFIX,
     DamagedStepError,
     OrbaxStep,

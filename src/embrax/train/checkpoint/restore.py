@@ -9,9 +9,9 @@ import numpy as np
 
 from embrax.core.errors import NewerFormatError, RecordError
 from embrax.core.node import Node, leaves, set_leaves
-from embrax.records.container import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
 from embrax.records.fingerprint import fingerprints
-from embrax.records.plan import class_faults
+from embrax.records.formats.safetensors import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
+from embrax.records.matching.plan import class_faults
 from embrax.records.record import class_names
 from embrax.records.source import Source
 from embrax.train.checkpoint.about import warn_of_differences

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from embrax.core.errors import ConfigError
-from embrax.core.mean import Mean, PerExample
+from embrax.core.numerics.mean import Mean, PerExample
 from embrax.core.processes import to_host
 from embrax.train.loop.diagnose import first_non_finite, recompile_cause
 from embrax.train.state.state import TrainState, packed_of

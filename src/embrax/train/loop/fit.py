@@ -10,9 +10,9 @@ from typing import Any, Generic
 from jax.typing import DTypeLike
 from typing_extensions import TypeVar
 
-from embrax.core import precision
 from embrax.core.checks import require_at_least, require_choice, require_positive
 from embrax.core.errors import ConfigError, warn
+from embrax.core.numerics import precision
 from embrax.core.processes import exchange
 from embrax.data.loader import fingerprint_of
 from embrax.parallel.extras import as_extra

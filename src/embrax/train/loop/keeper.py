@@ -13,7 +13,7 @@ import numpy as np
 from embrax.core.arrays import is_array
 from embrax.core.errors import ConfigError, warn
 from embrax.core.processes import exchange
-from embrax.records.container import MODEL_PREFIX
+from embrax.records.formats.safetensors import MODEL_PREFIX
 from embrax.train.checkpoint.contents import EXTRA, Extras, contents_of, prefix_of
 from embrax.train.checkpoint.folder import CheckpointFolder
 from embrax.train.loop.average import MovingAverage

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from embrax.core.errors import ConfigError
-from embrax.core.module import Module
+from embrax.core.module.base import Module
 from embrax.train.evaluation import Measurer, measure, require_batches
 from embrax.train.loop.average import MovingAverage
 from embrax.train.loop.feed import Feed

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from embrax.core.arrays import is_array, is_half, widen
+from embrax.core.edit.query import trainable
 from embrax.core.node import Node
-from embrax.core.query import trainable
 
 
 def masters_of(model: Node, known: Mapping[str, Array] | None = None) -> dict[str, Array]:

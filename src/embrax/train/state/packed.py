@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.apply import detach
 from embrax.core.arrays import widen
+from embrax.core.edit.query import trainable
 from embrax.core.errors import ConfigError
+from embrax.core.forward.apply import detach
 from embrax.core.node import Node
-from embrax.core.query import trainable
-from embrax.core.random import as_key
+from embrax.core.numerics.random import as_key
 from embrax.core.tracing import is_traced
 from embrax.train.state.optimizers import evaluation_weights, require_supported, states_in
 from embrax.train.state.packing import copy_array

@@ -10,9 +10,9 @@ from jax import Array
 from typing_extensions import TypeVar
 
 from embrax.core.checks import require_at_least
+from embrax.core.edit.query import require_initialized, trainable
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.node import N
-from embrax.core.query import require_initialized, trainable
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import put
 from embrax.train.state.guard import all_finite, choose, is_usable

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from embrax.core.arrays import widen
 from embrax.core.checks import require_at_least, require_choice
-from embrax.core.replicas import REDUCTIONS, REPLICA_AXIS, bucketed_psum
+from embrax.core.forward.replicas import REDUCTIONS, REPLICA_AXIS, bucketed_psum
 from embrax.parallel.devices import Devices
 from embrax.train.state.packed import Variables
 from embrax.train.strategies.engines import ENGINES, Backward, Step

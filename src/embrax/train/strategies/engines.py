@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from embrax.core.mean import Mean
-from embrax.core.replicas import REPLICA_AXIS, as_only_replica, bucketed_psum, is_replicated
+from embrax.core.forward.replicas import REPLICA_AXIS, as_only_replica, bucketed_psum, is_replicated
+from embrax.core.numerics.mean import Mean
 from embrax.core.tracing import vary
 from embrax.parallel.batch import Rows, split_sizes
 from embrax.train.objective import Forward, Objective

@@ -11,8 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from embrax.core.arrays import widen
 from embrax.core.checks import require_positive
-from embrax.core.mean import Sum
-from embrax.core.replicas import bucketed_psum
+from embrax.core.forward.replicas import bucketed_psum
+from embrax.core.numerics.mean import Sum
 from embrax.parallel.devices import Devices, make_mesh, resolve_devices
 from embrax.train.state.guard import choose, is_usable
 from embrax.train.state.packed import Variables

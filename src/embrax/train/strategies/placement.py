@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from embrax.core.errors import ConfigError, warn
+from embrax.core.forward.replicas import SPLIT_AXES
 from embrax.core.processes import checksum, exchange
-from embrax.core.replicas import SPLIT_AXES
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import described, put
 from embrax.train.state.packed import Owner, Packed, Variables, local

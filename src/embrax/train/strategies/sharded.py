@@ -12,9 +12,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError
+from embrax.core.forward.replicas import REPLICA_AXIS, SPLIT_AXES, TENSOR_AXIS
 from embrax.core.node import Node, leaves, modules, ties
 from embrax.core.paths import join, matches, select
-from embrax.core.replicas import REPLICA_AXIS, SPLIT_AXES, TENSOR_AXIS
 from embrax.core.static import FrozenDict
 from embrax.parallel.devices import Devices
 from embrax.train.state.packed import Variables

@@ -3,7 +3,7 @@
 import dataclasses
 
 from embrax.core.checks import require_choice
-from embrax.core.replicas import REDUCTIONS
+from embrax.core.forward.replicas import REDUCTIONS
 from embrax.parallel.devices import Devices
 from embrax.train.state.packed import Variables
 from embrax.train.strategies.engines import ENGINES, Backward, Step

@@ -8,7 +8,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import for_sums, stretched
+from embrax.core.numerics.precision import for_sums, stretched
 from embrax.nn.functional.affine import linear
 from embrax.nn.functional.attention.dot_product import attend
 from embrax.nn.functional.attention.problem import as_mask, read_problem

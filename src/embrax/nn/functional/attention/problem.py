@@ -11,8 +11,8 @@ from jax import Array
 from embrax.core.arrays import as_array, is_floating, widen
 from embrax.core.checks import require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import for_products
-from embrax.core.random import as_key
+from embrax.core.numerics.precision import for_products
+from embrax.core.numerics.random import as_key
 from embrax.core.tracing import is_traced
 from embrax.kernels.pattern import Operands, Pattern
 from embrax.nn.functional.masks import odd_words

@@ -8,7 +8,7 @@ from jax import Array
 
 from embrax.core.arrays import widen
 from embrax.core.errors import ShapeError
-from embrax.core.precision import for_sums
+from embrax.core.numerics.precision import for_sums
 from embrax.nn.functional.embeddings import as_indices
 from embrax.nn.functional.losses.operands import result_dtype
 from embrax.nn.functional.losses.reduction import reduce_losses

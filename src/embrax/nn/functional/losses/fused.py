@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import as_array, as_dtype, available_dtype, is_floating
 from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.core.precision import product_dtype
+from embrax.core.numerics.precision import product_dtype
 from embrax.kernels import select
 from embrax.kernels.portable.chunks import ChunkSizes, map_rows, sum_rows
 from embrax.nn.functional.losses.categorical import count_of, cross_entropies

@@ -12,7 +12,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.precision import has_wide_losses, note_target
+from embrax.core.numerics.precision import has_wide_losses, note_target
 from embrax.core.tracing import is_traced
 
 

@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
-from embrax.core.marks import marked_loss
-from embrax.core.mean import Mean
-from embrax.core.replicas import shared_denominator
+from embrax.core.forward.marks import marked_loss
+from embrax.core.forward.replicas import shared_denominator
+from embrax.core.numerics.mean import Mean
 
 Loss: TypeAlias = Any
 """An `Array`, or a `Mean` for `reduction="weighted"`. `nn/results.py` tells callers which."""

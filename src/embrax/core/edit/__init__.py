@@ -1,0 +1,1 @@
+"""Reading a model by path, and making changed copies of it."""

@@ -1,0 +1,1 @@
+"""What a module is: its fields, how they are sorted and read, and their ties."""

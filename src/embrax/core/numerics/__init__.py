@@ -1,0 +1,1 @@
+"""Precision, random draws, exact means, and gradients."""

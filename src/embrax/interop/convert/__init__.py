@@ -1,0 +1,1 @@
+"""The part of `from_torch` that needs PyTorch."""

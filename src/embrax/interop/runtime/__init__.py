@@ -1,0 +1,1 @@
+"""What a converted model needs to run, without PyTorch."""

@@ -1,0 +1,1 @@
+"""Fitting the tensors of a file to the leaves of a model."""
