@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
-import glob
 import os
 import re
 import secrets
-import stat
+import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -37,6 +37,30 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def partial_path(target: Path, token: str | None = None) -> Path:
+    """A hidden name beside `target`, for what is still being written.
+
+    The name holds a checksum of itself, so no file that someone else named is taken for one.
+    """
+    start = f".{target.name[:50]}.{token or secrets.token_hex(4)}"
+    return target.with_name(f"{start}{zlib.crc32(os.fsencode(start)):08x}.partial")
+
+
+def remove_abandoned(target: Path) -> None:
+    """Deletes what killed writers of `target` left. A live one takes a lock before it writes."""
+    for path in target.parent.glob(".*.partial"):
+        if path == partial_path(target, path.stem[-16:-8]):
+            remove_if_abandoned(path)
+
+
+def remove_if_abandoned(path: Path) -> None:
+    with contextlib.suppress(OSError), locked(path) as is_abandoned:
+        if is_abandoned and path.is_dir() and any(path.iterdir()):
+            shutil.rmtree(path)
+        elif is_abandoned and path.is_file() and path.stat().st_size:
+            path.unlink()
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is whole and on the disk."""
@@ -46,20 +70,18 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             f"{path} is a folder or a device. Name a file, such as model.safetensors."
         )
     target.parent.mkdir(parents=True, exist_ok=True)
-    stem = f".{target.name[:50]}"
-    _remove_abandoned(target.parent, stem)
-    partial = target.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
+    remove_abandoned(target)
+    partial = partial_path(target)
     try:
-        with open(partial, "xb") as file:
-            _lock(file)
-            if target.exists():
-                with contextlib.suppress(OSError):  # Some file systems have no modes.
-                    partial.chmod(stat.S_IMODE(target.stat().st_mode))
+        with open(partial, "xb") as file, locked(partial):
+            with contextlib.suppress(
+                OSError
+            ):  # It may be new, and some file systems have no modes.
+                shutil.copymode(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":
-                file.close()
+            file.close()
             os.replace(partial, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -67,44 +89,29 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(partial)):
             error.filename = str(target)
         raise
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 @contextlib.contextmanager
-def owning(folder: Path) -> Iterator[bool]:
-    """Locks a folder until the block or the process ends. Yields false if another holds it."""
+def locked(path: Path, *, waits: bool = False) -> Iterator[bool | None]:
+    """Locks a file or folder until the block or the process ends.
+
+    Yields whether it got the lock on what is now at `path`, or `None` where there are no locks.
+    """
     with contextlib.ExitStack() as stack:
-        is_free = True
-        if sys.platform != "win32":
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_held = None
+        try:
+            if sys.platform != "win32":
+                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork shares the lock.
-            except OSError as error:  # Some file systems have no locks.
-                is_free = not isinstance(error, BlockingIOError)
-        yield is_free
+                is_held = os.path.samestat(os.fstat(descriptor), path.stat())
+        except OSError as error:
+            is_held = False if isinstance(error, BlockingIOError | FileNotFoundError) else None
+        yield is_held
 
 
-def _lock(file: BinaryIO) -> bool:
-    """Takes a lock that ends with the process. False if it is held, or there are no locks."""
-    if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
-
-
-def _remove_abandoned(folder: Path, stem: str) -> None:
-    """Deletes what killed writers left. A live writer locks its file before the first byte."""
-    for path in folder.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.partial"):
-        with contextlib.suppress(OSError), open(path, "r+b") as file:
-            if path.stat().st_size and _lock(file):
-                path.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Makes the new name survive a power cut, where the file system can promise that."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -57,12 +58,29 @@ def save(
             "ex.save takes an ex.Module or a mapping of path to array, and then a path, but got "
             f"{type(model).__name__} first. For a TrainState, use ex.save_state."
         )
-    file = as_path(path)
+    if own := [key for key in metadata or () if str(key).startswith("embrax.")]:
+        raise ConfigError(f"Metadata keys that start with 'embrax.' are taken, but got {own}.")
+    write_record(model, as_path(path), metadata or {}, dtype, prefix, rename, transpose)
+
+
+def as_stored_dtype(dtype: DTypeLike | None) -> Any:
     floats = None if dtype is None else as_dtype(dtype)
     if floats is not None and floats.name not in _FLOATS:
         raise ConfigError(f"dtype must be one of {', '.join(_FLOATS)}, but got {floats}.")
-    if own := [key for key in metadata or () if str(key).startswith("embrax.")]:
-        raise ConfigError(f"Metadata keys that start with 'embrax.' are taken, but got {own}.")
+    return floats
+
+
+def write_record(
+    model: Node | Mapping[str, Any],
+    file: Path,
+    metadata: Mapping[str, str],
+    dtype: DTypeLike | None = None,
+    prefix: str | None = None,
+    rename: Rules = None,
+    transpose: Patterns = None,
+) -> None:
+    """`save`, where the metadata may have keys of embrax's own."""
+    floats = as_stored_dtype(dtype)
     source = MappingSource(to_record(model) if isinstance(model, Node) else model, "the record")
     flipped = select_matrices(source.shapes, transpose)
     keys = _export_keys(source, prefix, rename)
@@ -78,7 +96,7 @@ def save(
         stored[key] = jax.ShapeDtypeStruct(shape[::-1] if name in flipped else shape, narrowed)
 
     def convert(key: str, array: HostArray) -> HostArray:
-        fix = f"{file} was not written. Choose bfloat16 or a wider dtype."
+        fix = "Nothing was saved. Choose bfloat16 or a wider dtype."
         array = cast_checked(array, stored[key].dtype, paths[key], fix)
         return array.T if paths[key] in flipped else array
 
@@ -86,7 +104,7 @@ def save(
     if "" in source.classes:
         classes = {as_prefix(prefix).removesuffix("."): source.classes[""], **classes}
     # transformers reads only files whose "format" it knows, and the layouts are PyTorch's.
-    header = {"format": "pt", **(metadata or {}), CLASSES_KEY: json.dumps(classes)}
+    header = {"format": "pt", **metadata, CLASSES_KEY: json.dumps(classes)}
     if source.settings:
         header[SETTINGS_KEY] = json.dumps({keys[name]: x for name, x in source.settings.items()})
     write_together(file, tensors, header, stored, convert)

@@ -38,6 +38,7 @@ class Source:
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, np.dtype[Any]]
     classes: Mapping[str, str] = {}
+    metadata: Mapping[str, str] = {}
     settings: Mapping[str, Mapping[str, Any]] = {}
     """For some tensors, the settings of the layer that they were saved from."""
     unreadable: Mapping[str, str] = {}

@@ -16,7 +16,7 @@ from embrax.core.checks import require_module
 from embrax.core.edit.query import require_initialized
 from embrax.core.errors import warn
 from embrax.core.node import ties
-from embrax.models.hub.folder import as_folder, write_json
+from embrax.models.hub.folder import ADAPTER, Weights, write_folder
 from embrax.models.hub.source import Pretrained
 from embrax.records.formats.opening import open_weights
 
@@ -78,7 +78,7 @@ def save_adapter(
     `base_model` is the name to record for the base, by default the one that it was loaded by.
     """
     require_initialized("save_adapter", model)
-    target, adapters = as_folder(folder), _adapters(model)
+    adapters = _adapters(model)
     if not adapters:
         raise ex.ConfigError(f"{type(model).__name__} has no adapter to save. See nn.add_lora.")
     params, heads = ex.params(model), tuple(f"{x}." for x in getattr(model, "classifiers", ()))
@@ -126,8 +126,7 @@ def save_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    ex.save(tensors, target / _WEIGHTS, transpose=flipped)
-    write_json(target / _CONFIG, config)
+    write_folder(folder, ADAPTER, {_WEIGHTS: Weights(tensors, flipped)}, {_CONFIG: config})
 
 
 def load_adapter(

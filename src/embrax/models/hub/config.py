@@ -9,9 +9,16 @@ import embrax as ex
 from embrax.core.paths import suggest
 from embrax.core.static import FrozenDict
 from embrax.models.hub.source import Pretrained, fits
+from embrax.records.formats.safetensors import SAVE_FIELD
 
 # These describe the files that were read, and not the model.
-_NOT_CARRIED = "transformers_version", "transformers_weights", "auto_map", "_name_or_path"
+_NOT_CARRIED = (
+    "transformers_version",
+    "transformers_weights",
+    "auto_map",
+    "_name_or_path",
+    SAVE_FIELD,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

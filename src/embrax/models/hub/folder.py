@@ -1,108 +1,136 @@
-"""Writing a model's folder: its settings, and its weights in shards."""
+"""Saving a model's or an adapter's folder in one transaction, over whatever the folder holds.
 
-import collections
+The weights' metadata lists the other files of their save, each with a digest. That is the proof by
+which a later save may delete a file. Any other file that is in its way is moved, and kept.
+"""
+
+import contextlib
+import hashlib
 import json
 import os
-import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import embrax as ex
-from embrax.core.node import layout_of, ties
-from embrax.core.paths import matches
 from embrax.core.processes import on_first_process
 from embrax.records.atomic import as_path, replacing
+from embrax.records.formats.opening import mix_of_saves, open_weights, read_index
+from embrax.records.formats.safetensors import CLASSES_KEY, SAVE_FIELD, SAVE_KEY, open_tensors
+from embrax.records.save import write_record
+from embrax.records.transaction import Change, changing
 
-_INDEX = "model.safetensors.index.json"
-_HARMLESS = "config", "remat", "pooler", "p", "dropout", "num_embeddings", "out_features"
-_OURS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|generation_config\.json"
+MODEL = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = ("adapter_model.safetensors",)
+"""For each kind of save, the files by which a reader finds its weights."""
 
-
-def write_json(file: Path, content: Mapping[str, Any]) -> None:
-    def write() -> None:
-        with replacing(file) as stream:
-            stream.write(json.dumps(content, indent=2, default=dict).encode() + b"\n")
-
-    on_first_process(f"writing {file.name}", write)
+_FILES_KEY = "embrax.files"
 
 
-def as_folder(folder: str | os.PathLike[str]) -> Path:
-    path = as_path(folder)
+class Weights(NamedTuple):
+    """One safetensors file. `transpose` and `dtype` are those of `ex.save`."""
+
+    tensors: Mapping[str, Any]
+    transpose: Sequence[str] = ()
+    dtype: Any = None
+    metadata: Mapping[str, str] = {}
+
+
+def write_folder(
+    folder: str | os.PathLike[str],
+    kind: Sequence[str],
+    weights: Mapping[str, Weights],
+    texts: Mapping[str, Mapping[str, Any]],
+    companions: Mapping[str, bytes] = {},
+) -> None:
+    """Replaces the folder's save of that `kind`. With several processes, every one calls this.
+
+    `texts` are the JSON files. `companions`, such as a tokenizer, give way to the user's own.
+    """
+    path, save_id = as_path(folder), secrets.token_hex(8)
     if path.exists() and not path.is_dir():
         raise ex.ConfigError(f"{path} is a file. Name a folder, which need not exist yet.")
-    return path
+    files = {name: _as_json(name, content, save_id) for name, content in texts.items()}
+    metadata, staging = {SAVE_KEY: save_id}, path
+
+    def begin() -> None:
+        nonlocal staging
+        change = stack.enter_context(changing(path))
+        staging = change.staging
+        metadata[_FILES_KEY] = json.dumps(_stage(change, path, kind, weights, files, companions))
+
+    with contextlib.ExitStack() as stack:
+        on_first_process(f"saving to {path}", begin)
+        for name, (tensors, transpose, dtype, own) in weights.items():
+            write_record(tensors, staging / name, {**own, **metadata}, dtype, transpose=transpose)
+        on_first_process(f"saving to {path}", stack.close)
 
 
-def _bytes_in(size: int | str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).upper())
-    if not found or not float(found[1]):
-        raise ex.ConfigError(f"max_shard_size is bytes or such as '5GB', but got {size!r}.")
-    return float(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+def require_one_save(config_file: Path, config: Mapping[str, Any], weights: Path) -> None:
+    """Other programs keep the config's id and drop the weights', so only two ids can disagree."""
+    with open_weights(weights, "") as source:
+        theirs = source.metadata.get(SAVE_KEY)
+    if theirs and config.get(SAVE_FIELD, theirs) != theirs:
+        error = mix_of_saves(config_file.parent, config_file.name, Path(source.label).name)
+        error.add_note(f'If that config is meant for these weights, delete its "{SAVE_FIELD}".')
+        raise error
 
 
-def _require_described(model: ex.Module, described: ex.Module) -> None:
-    """A `config.json` cannot tell of every edit, and transformers would build it unedited."""
-
-    def outline(whole: ex.Module) -> dict[str, Any]:
-        found: dict[str, Any] = {path: x.shape for path, x in ex.params(whole).items()}
-        for path, layer in ex.modules(whole).items():
-            settings = {k: x for k, x in layout_of(layer).statics.items() if k not in _HARMLESS}
-            found[path] = f"{type(layer).__name__} with {settings}" if path else None
-        return found
-
-    mine, theirs = outline(model), outline(described)
-    # transformers does without a pooler, and a bias under two names loads as one.
-    paths = (x for x in (*mine, *theirs) if not re.search(r"\bpooler\b|decoder\.bias$", x))
-    for path in (x for x in paths if mine.get(x) != theirs.get(x)):
-        raise ex.ConfigError(
-            f"transformers could not rebuild this model: {path} is {mine.get(path, 'nothing')}, "
-            f"but its config gives {theirs.get(path, 'nothing')}. Use ex.save(model, path)."
-        )
+def _as_json(name: str, content: Mapping[str, Any], save_id: str) -> bytes:
+    if name == "config.json":
+        content = {**content, SAVE_FIELD: save_id}
+    elif name.endswith(".index.json"):
+        content = {**content, "metadata": {**content["metadata"], SAVE_FIELD: save_id}}
+    return json.dumps(content, indent=2, default=dict).encode() + b"\n"
 
 
-def write_model(
-    model: ex.Module,
-    described: ex.Module,
-    writing: Any,
-    folder: str | os.PathLike[str],
-    max_shard_size: int | str,
-) -> None:
-    path, limit = as_folder(folder), _bytes_in(max_shard_size)
-    _require_described(model, described)
-    record = ex.to_record(model)
-    aliases = ties(model) if writing.config.get("tie_word_embeddings") else {}
-    shards: list[dict[str, Any]] = [{}]
-    flipped, filled, sizes = set(), 0, collections.Counter[str]()
-    for name in (name for name in record if name not in aliases):
-        key, array = name, record[name]
-        for rule, new in writing.rename.items():
-            key = re.sub(rule, new, key)
-        if any(matches(name, pattern) for pattern in writing.transpose):
-            flipped.add(key)
-        if shards[-1] and filled + array.nbytes > limit:
-            shards.append({})
-            filled = 0
-        shards[-1][key], filled = array, filled + array.nbytes
-        sizes[array.dtype.name] += array.nbytes
+def _digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
 
-    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
-    files = dict(zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
-    for name, shard in files.items():
-        ex.save(shard, path / name, transpose=[key for key in shard if key in flipped])
-    dtype = sizes.most_common(1)[0][0]
-    texts = {"config.json": writing.config | {"dtype": dtype, "torch_dtype": dtype}}
-    if writing.generation_config is not None:
-        texts["generation_config.json"] = writing.generation_config
-    if len(shards) > 1:
-        places = {key: name for name, shard in files.items() for key in shard}
-        texts[_INDEX] = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
-    for name, content in texts.items():
-        write_json(path / name, content)
 
-    def remove_older() -> None:
-        for file in path.iterdir():
-            if re.fullmatch(_OURS, file.name) and file.name not in {*files, *texts}:
-                file.unlink()
+def _holds(file: Path, digest: str) -> bool:
+    return file.is_file() and _digest(file.read_bytes()) == digest
 
-    on_first_process("removing older shards", remove_older)
+
+def _old_save(folder: Path, kind: Sequence[str]) -> dict[str, bool]:
+    """The files of the save that is there, each with whether embrax provably wrote it."""
+    found = dict.fromkeys((name for name in kind if os.path.lexists(folder / name)), False)
+    for index in [name for name in found if name.endswith(".json")]:
+        with contextlib.suppress(ex.RecordError, OSError):
+            shards = read_index(folder / index).paths.values()
+            found |= {x.name: False for x in shards if x.parent == folder}
+    listed: dict[str, str] = {}
+    for name in [name for name in found if name.endswith(".safetensors")]:
+        with contextlib.suppress(ex.RecordError, OSError), open_tensors(folder / name) as file:
+            found[name] = CLASSES_KEY in file.metadata and SAVE_KEY in file.metadata
+            listed = listed or json.loads(file.metadata.get(_FILES_KEY, "{}"))
+    return found | {name: True for name, x in listed.items() if _holds(folder / name, x)}
+
+
+def _stage(
+    change: Change,
+    folder: Path,
+    kind: Sequence[str],
+    weights: Mapping[str, Weights],
+    files: Mapping[str, bytes],
+    companions: Mapping[str, bytes],
+) -> dict[str, str]:
+    """Plans the change, and writes all but the weights. Gives the digest of each file written."""
+    old = _old_save(folder, kind)
+    theirs = {x for x in companions if (folder / x).exists() and not old.get(x)}
+    is_other_model = bool(old) and not any(old.values())
+    if not is_other_model and not all(_holds(folder / x, _digest(companions[x])) for x in theirs):
+        # The user has saved a tokenizer for this model. Half of ours beside it would spoil it.
+        old, companions = {name: x for name, x in old.items() if name not in companions}, {}
+    files = {**companions, **files}
+    # A file of the user's that says the same already stays the user's.
+    files = {k: x for k, x in files.items() if old.get(k) or not _holds(folder / k, _digest(x))}
+    for name, content in files.items():
+        with replacing(change.staging / name) as file:
+            file.write(content)
+    change.arriving = sorted([*files, *weights], key=lambda name: name in kind)
+    # Of a link, as in the Hub's cache, only the link goes.
+    leaving = (*old, *change.arriving)
+    change.leaving = {x: old.get(x, False) or (folder / x).is_symlink() for x in leaving}
+    return {name: _digest(content) for name, content in files.items()}

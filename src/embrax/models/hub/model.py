@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 
 import embrax as ex
 from embrax import nn
-from embrax.models.hub.folder import write_model
+from embrax.models.hub.folder import require_one_save
+from embrax.models.hub.shards import write_model
 from embrax.models.hub.source import Pretrained
 
 M = TypeVar("M", bound="HubModel")
@@ -126,6 +127,7 @@ def load(
     model = model if device is None else ex.to_device(model, device)
     model = model if strategy is None else strategy.place(model)
 
+    require_one_save(source.config_file, source.config, source.weights)
     rules, keys = renamed(source.tensors, reading.rename)
     ignore = [key for key in keys if re.search(reading.unused, key)]
     if num_labels is not None or "head" in settings:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import embrax as ex
+from embrax.records.transaction import finish_interrupted_change
 
 _REQUIRED: Any = object()
 _WEIGHTS = (
@@ -54,6 +55,8 @@ class Pretrained:
         )
         if not self.is_local and not is_name:
             raise FileNotFoundError(f"There is no folder {self.name}.")
+        if self.is_local:
+            finish_interrupted_change(self.folder)
         self.config_file = (self._local if self.is_local else self._download)(config_name)
         if not self.is_local and re.fullmatch("[0-9a-f]{40}", self.config_file.parent.name):
             self.revision = self.config_file.parent.name  # A branch may move between two files.

@@ -46,6 +46,7 @@ def open_zip(path: Path, stack: contextlib.ExitStack, prefix: str | None) -> Sou
         # torch.load skips the checksums. torch.save can be told to leave them all at zero.
         if any(info.CRC for info in archive.infolist()) and (bad := archive.testzip()):
             raise damaged(path, f"{bad} does not match its checksum")
+        archive.close()
     return open_torch(path, prefix)
 
 

@@ -26,6 +26,10 @@ from embrax.records.source import BLOCK_BYTES, HostArray, Source, aligned_empty,
 
 CLASSES_KEY = "embrax.classes"
 SETTINGS_KEY = "embrax.settings"
+SAVE_KEY = "embrax.save"
+"""The id of the save that wrote a file as one of several."""
+SAVE_FIELD = "embrax_save"
+"""Holds that id in a JSON file."""
 RUN_KEY = "embrax.run"
 """Marks a training checkpoint, whose model's tensors have names that start with `MODEL_PREFIX`."""
 MODEL_PREFIX = "model."
@@ -119,14 +123,14 @@ def _write(
 
 
 class TensorFile(Source):
-    """An open safetensors file."""
+    """A safetensors file. Once its stream is closed, it opens the file anew for each tensor."""
 
-    metadata: dict[str, str]
     is_thread_safe = True
 
     def __init__(self, stream: BinaryIO, label: str) -> None:
         self._stream, self._lock, self.label = stream, threading.Lock(), label
-        size = os.fstat(stream.fileno()).st_size
+        self._status = os.fstat(stream.fileno())
+        size = self._status.st_size
         self._entries, self.metadata, self._data_start = header.decode(stream, size, label)
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.dtypes = {name: entry.dtype for name, entry in self._entries.items()}
@@ -159,26 +163,38 @@ class TensorFile(Source):
             raise RecordError(f"{self.label} holds no tensor named {name}.")
         return self._entries[name]
 
-    def _read_at(self, position: int, piece: memoryview) -> int:
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        if not self._stream.closed:
+            yield self._stream
+            return
+        with open(self.label, "rb") as stream:
+            now, before = os.fstat(stream.fileno()), self._status
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise RecordError(f"{self.label} changed while it was being read. Load it again.")
+            yield stream
+
+    def _read_at(self, stream: BinaryIO, position: int, piece: memoryview) -> int:
         # preadv needs no lock, so threads read side by side. It stops short at about 2 GB.
         if hasattr(os, "preadv") and len(piece) < 1 << 30:
-            return os.preadv(self._stream.fileno(), [piece], position)
+            return os.preadv(stream.fileno(), [piece], position)
         with self._lock:
-            self._stream.seek(position)
-            return self._stream.readinto(piece)  # type: ignore[attr-defined, no-any-return]
+            stream.seek(position)
+            return stream.readinto(piece)  # type: ignore[attr-defined, no-any-return]
 
     def _fill(self, name: str, pieces: Iterator[memoryview]) -> Iterator[None]:
         """Reads a tensor's bytes into each piece in turn, summing them while they are cached."""
         entry, checksum = self._entries[name], 0
         position = self._data_start + entry.start
-        for piece in pieces:
-            count = self._read_at(position, piece)
-            if count != len(piece):
-                raise header.damaged(self.label, f"it was truncated while {name} was being read")
-            position += count
-            if entry.checksum is not None:
-                checksum = zlib.crc32(piece, checksum)
-            yield
+        with self._opened() as stream:
+            for piece in pieces:
+                if self._read_at(stream, position, piece) != len(piece):
+                    cause = f"it was truncated while {name} was being read"
+                    raise header.damaged(self.label, cause)
+                position += len(piece)
+                if entry.checksum is not None:
+                    checksum = zlib.crc32(piece, checksum)
+                yield
         if entry.checksum not in (None, checksum):
             raise header.checksum_failed(self.label, name)
 

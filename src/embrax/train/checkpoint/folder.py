@@ -11,7 +11,7 @@ from typing import Any
 
 from embrax.core.errors import ConfigError
 from embrax.core.processes import on_first_process
-from embrax.records.atomic import as_path, owning, replacing
+from embrax.records.atomic import as_path, locked, replacing
 from embrax.records.formats.orbax import STEP_NAME
 from embrax.train.checkpoint.contents import Contents, Extras
 
@@ -48,7 +48,7 @@ class CheckpointFolder(abc.ABC):
 
         def claim() -> None:
             require_writable(self.path, "checkpoint_dir")
-            if not stack.enter_context(owning(self.path)):
+            if stack.enter_context(locked(self.path)) is False:
                 raise ConfigError(
                     f"Another live run is using the checkpoint_dir {self.path}. Give each run a "
                     "folder of its own, or stop the other one."
