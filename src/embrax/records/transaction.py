@@ -87,7 +87,7 @@ def _write_plan(folder: Path, partial: Path, change: Change) -> None:
         if (old := folder / name).is_file() and not old.is_symlink():
             with contextlib.suppress(OSError):  # Some file systems have no modes.
                 shutil.copymode(old, change.staging / name)
-    present = (name for name in change.leaving if os.path.lexists(folder / name))
+    present = (name for name in change.leaving if os.path.lexists(_inside(folder, name)))
     plan = {
         "leaving": {x: _stamp(folder / x) if change.leaving[x] else None for x in present},
         "arriving": change.arriving,

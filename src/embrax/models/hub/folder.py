@@ -17,7 +17,7 @@ import embrax as ex
 from embrax.core.processes import on_first_process
 from embrax.records.atomic import as_path, replacing
 from embrax.records.formats.opening import mix_of_saves, open_weights, read_index
-from embrax.records.formats.safetensors import CLASSES_KEY, SAVE_FIELD, SAVE_KEY, open_tensors
+from embrax.records.formats.safetensors import SAVE_FIELD, SAVE_KEY, open_tensors
 from embrax.records.save import write_record
 from embrax.records.transaction import Change, changing
 
@@ -42,11 +42,12 @@ def write_folder(
     kind: Sequence[str],
     weights: Mapping[str, Weights],
     texts: Mapping[str, Mapping[str, Any]],
-    companions: Mapping[str, bytes] = {},
+    companions: Sequence[Mapping[str, bytes]] = (),
 ) -> None:
     """Replaces the folder's save of that `kind`. With several processes, every one calls this.
 
-    `texts` are the JSON files. `companions`, such as a tokenizer, give way to the user's own.
+    `texts` are the JSON files. `companions` are groups of files that belong together, such as a
+    tokenizer's. A group is left out if the user has put other versions of its files there.
     """
     path, save_id = as_path(folder), secrets.token_hex(8)
     if path.exists() and not path.is_dir():
@@ -103,9 +104,19 @@ def _old_save(folder: Path, kind: Sequence[str]) -> dict[str, bool]:
     listed: dict[str, str] = {}
     for name in [name for name in found if name.endswith(".safetensors")]:
         with contextlib.suppress(ex.RecordError, OSError), open_tensors(folder / name) as file:
-            found[name] = CLASSES_KEY in file.metadata and SAVE_KEY in file.metadata
+            found[name] = SAVE_KEY in file.metadata
             listed = listed or json.loads(file.metadata.get(_FILES_KEY, "{}"))
     return found | {name: True for name, x in listed.items() if _holds(folder / name, x)}
+
+
+def _is_other_architecture(folder: Path, files: Mapping[str, bytes]) -> bool:
+    """Then the folder's tokenizer is that of the model being replaced, and not this one's."""
+    try:
+        configs = (folder / "config.json").read_bytes(), files["config.json"]
+        old, new = (json.loads(config)["model_type"] for config in configs)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    return bool(old != new)
 
 
 def _stage(
@@ -114,16 +125,17 @@ def _stage(
     kind: Sequence[str],
     weights: Mapping[str, Weights],
     files: Mapping[str, bytes],
-    companions: Mapping[str, bytes],
+    companions: Sequence[Mapping[str, bytes]],
 ) -> dict[str, str]:
     """Plans the change, and writes all but the weights. Gives the digest of each file written."""
     old = _old_save(folder, kind)
-    theirs = {x for x in companions if (folder / x).exists() and not old.get(x)}
-    is_other_model = bool(old) and not any(old.values())
-    if not is_other_model and not all(_holds(folder / x, _digest(companions[x])) for x in theirs):
-        # The user has saved a tokenizer for this model. Half of ours beside it would spoil it.
-        old, companions = {name: x for name, x in old.items() if name not in companions}, {}
-    files = {**companions, **files}
+    is_other_model = _is_other_architecture(folder, files)
+    for group in companions:
+        theirs = (x for x in group if (folder / x).exists() and not old.get(x))
+        if is_other_model or all(_holds(folder / x, _digest(group[x])) for x in theirs):
+            files = {**group, **files}
+        else:
+            old = {name: x for name, x in old.items() if name not in group}
     # A file of the user's that says the same already stays the user's.
     files = {k: x for k, x in files.items() if old.get(k) or not _holds(folder / k, _digest(x))}
     for name, content in files.items():

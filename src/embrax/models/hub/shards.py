@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def write_model(
     folder: str | os.PathLike[str],
     max_shard_size: int | str,
     dtype: DTypeLike | None = None,
-    companions: Mapping[str, bytes] = {},
+    companions: Sequence[Mapping[str, bytes]] = (),
 ) -> None:
     limit, floats = _bytes_in(max_shard_size), as_stored_dtype(dtype)
     _require_described(model, described)
