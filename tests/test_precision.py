@@ -196,15 +196,6 @@ def test_adapters_on_a_bfloat16_model_are_float32_and_all_move():
     assert state.model(jnp.ones(3, BF16)).dtype == BF16
 
 
-def test_a_merge_that_rounds_the_adapter_away_says_so():
-    base = ex.replace(nn.Linear(2, 1, bias=False), {"weight": jnp.array([[1, -1]], BF16)})
-    arrays = {"lora_A": jnp.full((1, 2), 0.001), "lora_B": jnp.ones((1, 1))}
-    layer = ex.replace(nn.LoRA(base, 1), arrays)
-    with pytest.warns(ex.EmbraxWarning, match=r"100% of the adapter.*dtype=jnp\.float32"):
-        nn.merge_lora(layer)
-    assert_close(nn.merge_lora(layer, dtype=jnp.float32).weight, np.array([[1.001, -0.999]]))
-
-
 def test_cast_spares_what_keep_matches():
     class Rotary(ex.Module):
         inv_freq: jax.Array = ex.buffer()

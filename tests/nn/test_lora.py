@@ -46,6 +46,27 @@ def test_merging_gives_plain_layers_with_the_same_outputs():
     assert jax.tree.structure(ex.unfreeze(merged)) == jax.tree.structure(base)
 
 
+@pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
+def test_a_small_adapter_on_half_precision_is_merged_in_float32(half):
+    base = ex.replace(nn.Linear(2, 1, bias=False), {"weight": jnp.array([[1, -1]], half)})
+    arrays = {"lora_A": jnp.full((1, 2), 1e-4), "lora_B": jnp.ones((1, 1))}
+    layer = ex.replace(nn.LoRA(base, 1), arrays)
+    np.testing.assert_allclose(nn.merge_lora(layer).weight, [[1.0001, -0.9999]], atol=1e-7)
+    assert nn.merge_lora(layer, dtype=half).weight.dtype == half
+
+
+def test_a_merged_half_precision_model_generates_as_it_does_in_float32():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    base = ex.models.Llama(vocab_size=11, num_hidden_layers=1, initializer_range=0.5, **sizes)
+    base = ex.cast(base, jnp.bfloat16).init(KEY).eval()
+    model = trained(nn.add_lora(base, "*.v_proj", rank=1).init(KEY))
+    merged, prompt = nn.merge_lora(model), np.array([[3, 1, 4]])
+    assert {x.dtype.name for x in ex.params(merged).values()} == {"float32"}
+    tokens = merged.generate(prompt, 4)
+    likeliest = run(ex.cast(model, jnp.float32), tokens).argmax(-1)
+    np.testing.assert_array_equal(tokens[:, 3:], likeliest[:, 2:-1])
+
+
 def test_dropout_reaches_the_adapter_alone():
     base = nn.Linear(4, 2).init(KEY)
     model = trained(nn.LoRA(base, 2, dropout=1.0).init(KEY))

@@ -20,6 +20,7 @@ from embrax.core.module.base import Module, WritesInit
 from embrax.core.module.fields import param
 from embrax.core.module.tie import retie
 from embrax.core.node import (
+    Leaf,
     N,
     Node,
     layout_of,
@@ -31,7 +32,6 @@ from embrax.core.node import (
     with_layout,
 )
 from embrax.core.paths import join, select
-from embrax.core.tracing import is_traced
 from embrax.nn import init
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.affine import linear
@@ -39,8 +39,6 @@ from embrax.nn.linear import Linear
 from embrax.nn.quantized import QuantizedLinear, dequantize, require_plain_linear
 
 __all__ = ["LoRA", "add_lora", "merge_lora"]
-
-_MOST_LOST = 0.1
 
 
 class LoRA(Module, metaclass=WritesInit):
@@ -173,41 +171,34 @@ def add_lora(
 def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:
     """A copy with each `LoRA` folded into a plain `Linear`, with the same outputs up to rounding.
 
-    The merged weights have `dtype`, or else keep theirs. It warns where rounding to half precision
-    loses over a tenth of an adapter. Frozen flags stay as they are. A tied weight that has an
-    adapter leaves its tie, since the other layers must not change.
+    Half precision would round most of a small adapter away. So the merged weights are float32, or
+    `dtype`, and the model's other half-precision arrays follow them. Frozen flags stay as they
+    are. A tied weight that has an adapter leaves its tie, since the other layers must not change.
     """
     require_initialized("nn.merge_lora", model)
     adapted = _paths_of(model, LoRA)
     if not adapted:
         raise ConfigError(f"{type(model).__name__} has no LoRA to merge. See nn.add_lora.")
-
-    if dtype is not None and not jnp.issubdtype(available_dtype(dtype), jnp.floating):
+    target = available_dtype(jnp.float32 if dtype is None else dtype)
+    if not jnp.issubdtype(target, jnp.floating):
         raise ConfigError(f"dtype must be floating, such as jnp.float32, but got {dtype!r}.")
-    lost: dict[str, float] = {}
 
     def merge(path: str, node: Node) -> Node:
         if not isinstance(node, LoRA):
             return node
         layer = dequantize(node.base_layer)
-        base, update = layer.weight, _update(node)
-        exact = base + update
-        weight = exact.astype(base.dtype if dtype is None else dtype)
-        if is_half(weight) and not is_traced(weight) and update.any():
-            lost[path] = float(jnp.linalg.norm(weight - exact) / jnp.linalg.norm(update))
-        return replace(layer, {"weight": weight})
+        base = widen(layer.weight)
+        weight = (base + _update(node)).astype(base.dtype if dtype is None else target)
+        # XLA's CPU backend deadlocks when many products of sharded arrays are queued.
+        return replace(layer, {"weight": jax.block_until_ready(weight)})
+
+    def follow(leaf: Leaf) -> Any:
+        return leaf.value.astype(target) if is_half(leaf.value) else leaf.value
 
     moves = {join(path, "base_layer.bias"): join(path, "bias") for path in adapted}
     changed = ("base_layer.weight", "lora_A", "lora_B")
     merged = _swap(model, merge, moves, {join(path, name) for path in adapted for name in changed})
-    if harmed := [path for path in lost if lost[path] > _MOST_LOST]:
-        worst = max(harmed, key=lost.__getitem__)
-        warn(
-            f"Rounding to half precision spoils {len(harmed)} of the {len(adapted)} merged "
-            f"adapters: at {worst or 'the layer'} the error is {lost[worst]:.0%} of the adapter. "
-            "Pass dtype=jnp.float32 to nn.merge_lora, or leave the adapters unmerged."
-        )
-    return merged
+    return rebuild(merged, follow)
 
 
 def _paths_of(model: Node, kind: Any) -> list[str]:
