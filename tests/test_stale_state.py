@@ -165,16 +165,6 @@ def test_add_lora_says_when_it_freezes_a_layer_that_is_still_lazy():
         nn.add_lora(nn.Sequential(nn.Linear(2, 2).init(KEY), nn.Linear(2, 2)), "0")
 
 
-@pytest.mark.parametrize("part", [ex.trainable, ex.to_record, lambda model: model])
-def test_an_adapter_that_is_loaded_with_another_alpha_says_so(tmp_path, part):
-    base = nn.Sequential(nn.Linear(2, 2)).init(KEY)
-    ex.save(part(nn.add_lora(base, rank=1, alpha=4).init(KEY)), tmp_path / "file")
-    load = {"path": tmp_path / "file", "ignore": ["*.base_layer"]}
-    with pytest.warns(ex.EmbraxWarning, match=r"'alpha': 4\.0.*'alpha': 1\.0"):
-        ex.load(nn.add_lora(base, rank=1), **load)
-    ex.load(nn.add_lora(base, rank=1, alpha=4), **load)
-
-
 def test_a_dataset_hears_of_each_epoch():
     class Epochs:
         epoch = 0

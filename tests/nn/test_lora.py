@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,11 +104,41 @@ def test_a_lazy_model_takes_adapters_and_loads_them(tmp_path):
     assert repr(lazy[0].lora_A) == "lazy float32[2,4]"
     base = mlp().init(KEY).eval()
     model = trained(nn.add_lora(base, "0", rank=2).init(KEY))
-    ex.save(ex.trainable(model), tmp_path / "adapter")
-    fresh = nn.add_lora(base, "0", rank=2)
-    rest = (ex.params(fresh) | ex.buffers(fresh)).keys() - ex.trainable(fresh).keys()
-    loaded = ex.load(fresh, tmp_path / "adapter", ignore=rest)
+    ex.save(model, tmp_path / "file")
+    loaded = ex.load(nn.add_lora(mlp().eval(), "0", rank=2), tmp_path / "file")
     np.testing.assert_array_equal(run(loaded, X), run(model, X))
+
+
+@pytest.mark.parametrize(
+    ("part", "prefix"),
+    [
+        (lambda model: model, None),
+        (lambda model: jax.device_get(ex.to_record(model)), None),
+        (lambda model: {"net": pickle.loads(pickle.dumps(ex.to_record(model)))}, "net"),
+    ],
+    ids=["model", "record on the host", "nested record"],
+)
+def test_a_file_knows_its_own_alpha_and_refuses_another(part, prefix, tmp_path):
+    model = trained(nn.add_lora(mlp().init(KEY), "0", rank=1, alpha=4).init(KEY)).eval()
+    other = ex.replace(model, {"0.alpha": 9.0})
+    saved = part(model)
+    ex.num_params(other)  # It shares the arrays.
+    ex.save(saved, tmp_path / "file")
+    message = r"0 has {'alpha': 9\.0} in the model, {'alpha': 4\.0} in the record"
+    with pytest.raises(ex.RecordError, match=message):
+        ex.load(other, tmp_path / "file", prefix=prefix, strict=False)
+    with pytest.raises(ex.RecordError, match=message):
+        ex.load_record(other, ex.to_record(model) if saved is model else saved, prefix=prefix)
+    same = nn.add_lora(mlp().eval(), "0", rank=1, alpha=4)
+    loaded = ex.load(same, tmp_path / "file", prefix=prefix)
+    np.testing.assert_array_equal(run(loaded, X), run(model, X))
+
+
+def test_a_record_that_was_pickled_without_settings_still_loads():
+    record = ex.to_record(mlp().init(KEY))
+    del record.__dict__["settings"]
+    loaded = ex.load_record(mlp(), jax.device_get(pickle.loads(pickle.dumps(record))))
+    np.testing.assert_array_equal(loaded[0].weight, record["0.weight"])
 
 
 def test_a_second_call_keeps_the_first_adapters_training():

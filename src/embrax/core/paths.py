@@ -44,13 +44,22 @@ def suggest(wrong: str, paths: Iterable[str]) -> str:
 def select(paths: Collection[str], patterns: Iterable[str], what: str) -> list[str]:
     """The paths that any pattern matches. A pattern that matches none is an error."""
     chosen: set[str] = set()
+    below: dict[str, list[str]] = {}
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ConfigError(
                 f"A pattern is a string such as 'blocks.*.bias', but got {pattern!r}. "
                 "Pass each pattern as an argument of its own."
             )
-        found = [path for path in paths if matches(path, pattern)]
+        if any(sign in pattern for sign in "*?["):
+            found = [path for path in paths if matches(path, pattern)]
+        else:  # A plain path is looked up, since a caller may name every layer of a deep model.
+            for path in () if below else paths:
+                above = path
+                while above:
+                    below.setdefault(above, []).append(path)
+                    above = above.rpartition(".")[0]
+            found = below.get(pattern, [])
         if not found:
             raise ConfigError(f"{pattern!r} matches no {what}. {suggest(pattern, paths)}")
         chosen.update(found)

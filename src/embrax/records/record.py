@@ -9,18 +9,30 @@ import numpy as np
 from embrax.core.edit.query import require_initialized
 from embrax.core.module.infer import plain_class
 from embrax.core.module.read import read_leaf
-from embrax.core.node import TIED, Leaf, Node, leaves, members, modules, ties
+from embrax.core.node import TIED, Leaf, Node, leaves, members, modules, saved_settings, ties
 from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.core.tracing import is_traced
 
 
 class Record(Mapping[str, Any]):
-    """A read-only mapping of path to array. `classes` names the module class at each path."""
+    """A read-only mapping of path to array. `classes` names the module class at each path.
 
-    def __init__(self, arrays: Mapping[str, Any], classes: Mapping[str, str] | None = None) -> None:
+    `settings` holds, for some arrays, the settings that give them their meaning, such as an
+    adapter's `alpha`.
+    """
+
+    settings: Mapping[str, Mapping[str, Any]] = {}  # For the pickles that lack it.
+
+    def __init__(
+        self,
+        arrays: Mapping[str, Any],
+        classes: Mapping[str, str] | None = None,
+        settings: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
         self._arrays = dict(arrays)
         self.classes: Mapping[str, str] = dict(classes or {})
+        self.settings = {path: x for path, x in (settings or {}).items() if path in arrays}
 
     def __getitem__(self, path: str) -> Any:
         return self._arrays[path]
@@ -38,11 +50,14 @@ class Record(Mapping[str, Any]):
 
 def _flatten(record: Record) -> tuple[list[tuple[Any, Any]], Any]:
     children = [(jax.tree_util.DictKey(path), array) for path, array in record.items()]
-    return children, (tuple(record), tuple(record.classes.items()))
+    settings = tuple((path, tuple(x.items())) for path, x in record.settings.items())
+    return children, (tuple(record), tuple(record.classes.items()), settings)
 
 
 def _unflatten(names: Any, arrays: Any) -> Record:
-    return Record(dict(zip(names[0], arrays, strict=True)), dict(names[1]))
+    paths, classes, settings = names
+    settings = {path: dict(x) for path, x in settings}
+    return Record(dict(zip(paths, arrays, strict=True)), dict(classes), settings)
 
 
 jax.tree_util.register_pytree_with_keys(Record, _flatten, _unflatten)
@@ -73,6 +88,12 @@ def class_names(model: Node) -> dict[str, str]:
     return {path: plain_class(node).__name__ for path, node in modules(model) if path in owners}
 
 
+def layer_settings(model: Node) -> dict[str, dict[str, Any]]:
+    """By key, the settings of its layer without which an array would mean something else."""
+    found = {key: saved_settings(leaf.owner) for key, leaf in saved_leaves(model).items()}
+    return {key: settings for key, settings in found.items() if settings}
+
+
 def to_record(model: Node) -> Record:
     """The model's parameters and buffers. A tied parameter appears under each of its paths.
 
@@ -87,4 +108,4 @@ def to_record(model: Node) -> Record:
         if leaf.saved_as is not None and not is_traced(value):
             value = to_host(value).astype(leaf.saved_as)
         arrays[path] = value
-    return Record(arrays, class_names(model))
+    return Record(arrays, class_names(model), layer_settings(model))

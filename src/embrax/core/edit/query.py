@@ -6,13 +6,11 @@ from embrax.core.checks import require_module
 from embrax.core.lazy import Placeholder, not_initialized
 from embrax.core.module.read import read_leaf
 from embrax.core.node import Leaf, Node, leaves
-from embrax.core.origins import note_origins
 
 
 def _leaves(function: str, model: Node) -> list[Leaf]:
     require_module(function, model)
-    note_origins(found := leaves(model))
-    return found
+    return leaves(model)
 
 
 def params(model: Node) -> dict[str, Array]:

@@ -11,10 +11,10 @@ import numpy as np
 from embrax.core.errors import RecordError
 from embrax.core.lazy import Placeholder, not_initialized
 from embrax.core.node import Node
-from embrax.core.origins import settings_of
 from embrax.core.paths import join
 from embrax.core.processes import to_host
 from embrax.core.tracing import is_traced
+from embrax.records.record import Record
 from embrax.records.source import HostArray, Source, row_slices
 
 
@@ -32,12 +32,14 @@ class MappingSource(Source):
     def __init__(self, arrays: Mapping[str, Any], label: str) -> None:
         self.label, self.classes = label, getattr(arrays, "classes", {})
         self.arrays: dict[str, Any] = {}
+        self.settings: dict[str, Mapping[str, Any]] = {}
         self._add(arrays, "")
         self.shapes = {name: tuple(array.shape) for name, array in self.arrays.items()}
         self.dtypes = {name: self._dtype(name) for name in self.arrays}
-        self.settings = {k: found for k, x in self.arrays.items() if (found := settings_of(x))}
 
     def _add(self, arrays: Mapping[str, Any], base: str) -> None:
+        if isinstance(arrays, Record):
+            self.settings |= {join(base, key): x for key, x in arrays.settings.items()}
         for key, value in arrays.items():
             name = join(base, key)
             if name in self.arrays or name.count(".") > 500:

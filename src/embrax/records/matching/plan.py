@@ -7,7 +7,7 @@ import numpy as np
 
 from embrax.core.errors import RecordError
 from embrax.core.module.infer import size_from_shapes
-from embrax.core.node import Leaf, N, saved_settings
+from embrax.core.node import Leaf, N
 from embrax.core.paths import select
 from embrax.records.matching.keys import (
     Patterns,
@@ -20,7 +20,7 @@ from embrax.records.matching.keys import (
     select_matrices,
 )
 from embrax.records.matching.mismatch import Mismatch
-from embrax.records.record import class_names, saved_leaves
+from embrax.records.record import class_names, layer_settings, saved_leaves
 from embrax.records.source import Source
 
 _CONTAINERS = {"Sequential", "ModuleList", "ModuleDict", "Stack"}
@@ -82,6 +82,7 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
             faults += _shape_faults(name, leaf, shapes[name], name in flipped)
             faults += _dtype_faults(name, leaf, source.dtypes[reads[name].key])
     faults += _square_faults(targets, {x: shapes[x] for x in shapes if x not in flipped})
+    faults += _setting_faults(source, names, layer_settings(model))
     filled_owners = {path.rpartition(".")[0] for path in fills}
     for name, leaf in targets.items():
         if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
@@ -104,21 +105,21 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
     if faults or (partial and options.strict):
         advice = "\nTo leave tensors out, name them in ignore=[...]."
         raise RecordError(f"{source.label} does not fit {owner}:\n{mismatch.lines()}{advice}")
-    warnings = _other_settings(source, names, targets)
+    warnings = []
     if partial:
         warnings.append(f"{source.label} was loaded into {owner} only in part:\n{mismatch.lines()}")
     return Plan(model, list(fills.values()), warnings)
 
 
-def _other_settings(source: Source, names: dict[str, str], targets: dict[str, Leaf]) -> list[str]:
+def _setting_faults(
+    source: Source, names: dict[str, str], mine: dict[str, dict[str, Any]]
+) -> list[tuple[str, str]]:
+    faults = {}
     for key, saved in source.settings.items():
-        leaf = targets.get(names.get(key, ""))
-        if leaf is not None and (own := saved_settings(leaf.owner)) and own != saved:
-            return [
-                f"{key} in {source.label} was saved from a layer with {saved}, but the model's has "
-                f"{own}, so the outputs will differ. Build the layer with the saved settings."
-            ]
-    return []
+        if (own := mine.get(names.get(key, ""), saved)) != saved:
+            layer = names[key].rpartition(".")[0] or "the layer"
+            faults[layer] = f"{layer} has {own} in the model, {saved} in the record"
+    return [("setting", f"{x}  (build it with the record's)") for x in faults.values()]
 
 
 def class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[str]:
