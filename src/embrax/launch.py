@@ -112,6 +112,7 @@ def _environment(
         "BIND_ADDRESS": options.bind_address,
         "NUM_PROCESSES": options.nodes * options.processes,
         "PROCESS_ID": options.node_rank * options.processes + local,
+        "NODES": options.nodes,
         "RESTART": restart,
         # Workers that share a machine take one accelerator each.
         "LOCAL_DEVICE": local if options.processes > 1 and not options.cpu_devices else None,

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from embrax.core.errors import ConfigError, RecordError, warn
+from embrax.core.launchers import require_joined
 from embrax.data.batches import Batcher, Batches, Order, split
 from embrax.data.checks import require_flag, require_whole
 from embrax.data.collate import Collate
@@ -172,6 +173,8 @@ class DataLoader:
         self._position = position
 
     def __iter__(self) -> Generator[Any]:
+        if self.sampler is None:
+            require_joined()
         epoch, start, _ = self._current()
         if not isinstance(self._source, Arrays):
             self._source.set_epoch(epoch)

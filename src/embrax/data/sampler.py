@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.launchers import require_joined
 from embrax.data.checks import require_flag, require_whole
 from embrax.data.order import Indices, Shuffled
 
@@ -37,6 +38,8 @@ class DistributedSampler:
                 "Pass len(dataset)."
             )
         self.num_samples = require_whole("num_samples", num_samples)
+        if num_replicas is None:
+            require_joined()
         self.num_replicas = require_whole(
             "num_replicas", jax.process_count() if num_replicas is None else num_replicas, 1
         )

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
 from embrax.core.forward.replicas import REPLICA_AXIS
+from embrax.core.launchers import require_joined
 from embrax.core.processes import to_host
 from embrax.core.tracing import is_traced
 from embrax.parallel.virtual import require_real
@@ -22,6 +23,8 @@ Devices: TypeAlias = int | Sequence[Any] | None
 
 def resolve_devices(devices: Devices, *, local: bool = False) -> tuple[Any, ...]:
     """The devices meant, ordered by process. `local` leaves out those of other processes."""
+    if not local:
+        require_joined()
     available = jax.local_devices() if local else jax.devices()
     if devices is None or isinstance(devices, numbers.Number):
         count = len(available) if devices is None else require_positive("devices", devices)

@@ -14,6 +14,7 @@ from embrax.core.checks import require_at_least, require_choice, require_positiv
 from embrax.core.errors import ConfigError, warn
 from embrax.core.numerics import precision
 from embrax.core.processes import exchange
+from embrax.data.feed import Feed
 from embrax.data.loader import fingerprint_of
 from embrax.parallel.extras import as_extra
 from embrax.records.atomic import PathLike
@@ -23,7 +24,6 @@ from embrax.train.evaluation import require_batches
 from embrax.train.loop.cache import use_compilation_cache
 from embrax.train.loop.diagnose import warn_of_eval_mode
 from embrax.train.loop.drivers import Driver, LossDriver, OwnDriver
-from embrax.train.loop.feed import Feed
 from embrax.train.loop.history import History
 from embrax.train.loop.interrupts import catching_signals
 from embrax.train.loop.journal import Journal, Settings

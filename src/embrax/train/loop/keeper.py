@@ -13,12 +13,12 @@ import numpy as np
 from embrax.core.arrays import is_array
 from embrax.core.errors import ConfigError, warn
 from embrax.core.processes import exchange
+from embrax.data.feed import Feed
 from embrax.records.formats.safetensors import MODEL_PREFIX
 from embrax.train.checkpoint.contents import EXTRA, Extras, contents_of, prefix_of
 from embrax.train.checkpoint.folder import CheckpointFolder
 from embrax.train.loop.average import MovingAverage
 from embrax.train.loop.callbacks import EarlyStopping
-from embrax.train.loop.feed import Feed
 from embrax.train.loop.history import curves_as_arrays, load_curves
 from embrax.train.loop.journal import Journal, Memory
 from embrax.train.loop.logs import JSONLines

@@ -7,8 +7,8 @@ from typing import Any
 
 from embrax.core.errors import ConfigError, NonFiniteError, warn
 from embrax.core.processes import exchange
+from embrax.data.feed import END, Feed
 from embrax.data.loader import is_padding
-from embrax.train.loop.feed import END, Feed
 from embrax.train.loop.journal import Journal
 from embrax.train.loop.keeper import Keeper
 from embrax.train.loop.run import hand_back, peek, take_for_step

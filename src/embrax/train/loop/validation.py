@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 
 from embrax.core.errors import ConfigError
 from embrax.core.module.base import Module
+from embrax.data.feed import Feed
 from embrax.train.evaluation import Measurer, measure, require_batches
 from embrax.train.loop.average import MovingAverage
-from embrax.train.loop.feed import Feed
 from embrax.train.loop.run import Callback
 from embrax.train.results import read_loss, read_metrics
 from embrax.train.state.state import TrainState, packed_of

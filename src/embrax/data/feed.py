@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from embrax.core.errors import ConfigError, warn
-from embrax.data import DataLoader
 from embrax.data.loader import (
+    DataLoader,
     fingerprint_of,
     is_resumed,
     own_copy,
