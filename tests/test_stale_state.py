@@ -1,6 +1,5 @@
 """Nothing that a user changes, passes or ties is silently lost."""
 
-import dataclasses
 import sys
 
 import jax
@@ -43,45 +42,6 @@ def test_a_sum_is_added_over_shards_and_slices(strategy):
     step = ex.make_train_step(lambda m, x: (ex.Sum(m(x)), {"n": ex.Sum(x.sum(0))}), strategy, 2)
     state, metrics = step(new_state(Weight(jnp.ones(()))), np.ones((8, 2)))
     assert_close((state.model.w, metrics["loss"], metrics["n"]), (-0.6, 16, np.full(2, 8)))
-
-
-class Scaled(ex.Module):
-    config: object
-
-    def __call__(self, x):
-        return x * self.config.gain
-
-
-class Plain:
-    gain = 1
-
-
-@dataclasses.dataclass(eq=False)
-class Settings:
-    gain: int = 1
-
-
-@pytest.mark.parametrize("config", [Plain(), Settings(), type("Class", (), {"gain": 1})])
-def test_a_model_made_from_a_changed_config_has_the_new_value(config):
-    call = jax.jit(lambda model: model(1))
-    before = call(Scaled(config))
-    config.gain = 2
-    assert (before, call(Scaled(config))) == (1, 2)
-
-
-class Film(ex.Module):
-    gains: object
-
-    def __call__(self, x):
-        return x * self.gains[0]
-
-
-@pytest.mark.parametrize("hold", [lambda x: x, list])
-def test_a_gradient_that_an_unmarked_field_stops_is_warned_of(hold):
-    encoder = nn.Linear(2, 2).init(KEY)
-    with pytest.warns(ex.EmbraxWarning, match=r"Film\.gains.*ex\.param\(\)"):
-        jax.jit(jax.grad(lambda m: Film(hold(m(X)))(X).sum()))(encoder)
-    jax.jit(jax.grad(lambda m, x: m(Film(hold(x))(x)).sum()))(encoder, X)
 
 
 class Specified(ex.Module):

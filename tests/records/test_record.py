@@ -128,15 +128,15 @@ class Settings(ex.Module):
     rate: float
     name: str
     mode: Mode
-    table: jax.Array
     indices: jax.Array
+    table: jax.Array = ex.skip()
     cache: jax.Array = ex.skip()
     weight: jax.Array = ex.param(default_factory=matrix)
 
 
 def test_settings_and_constants_stay_with_the_target(transfer):
-    source = Settings(0.1, "a", Mode.FAST, np.ones(2), np.array([1]), np.ones(3)).init(KEY)
-    target = Settings(0.2, "b", Mode.SLOW, np.zeros(2), np.array([2]), np.zeros(3)).eval()
+    source = Settings(0.1, "a", Mode.FAST, np.array([1]), np.ones(2), np.ones(3)).init(KEY)
+    target = Settings(0.2, "b", Mode.SLOW, np.array([2]), np.zeros(2), np.zeros(3)).eval()
     assert list(ex.to_record(source)) == ["weight"]
     loaded = transfer(source, target)
     assert (loaded.rate, loaded.name, loaded.mode, loaded.training) == (0.2, "b", Mode.SLOW, False)

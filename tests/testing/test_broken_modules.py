@@ -173,7 +173,7 @@ FAULTS = [
     ("mutation", holding(Counts), "second call"),
     ("mutation", calling(lambda m, x: jax.jit(jnp.sin, donate_argnums=0)(x)), "donated inputs[0]"),
     ("inplace", ChangesWithInplace, "inplace=True"),
-    ("dtype_argument", IgnoresOptions, "weight is float32"),
+    ("dtype_argument", IgnoresOptions, "though dtype=bfloat16 was given"),
     ("device_argument", IgnoresOptions, "weight is on"),
     ("lazy_shapes", GrowsAtInit, "float32[3] before init"),
     ("repr", CannotPrint, "lazy"),

@@ -9,6 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.tracing import is_traced
+
+COUNTER_LIMIT = 1 << 24
 
 Placement: TypeAlias = Any
 """A `jax.Device`, a `jax.sharding.Sharding`, a name such as `"cpu"` or `"cuda:1"`, or `None`."""
@@ -29,7 +32,9 @@ def is_half(value: Any) -> bool:
 
 
 def require_fits(value: object, name: str) -> None:
-    """Refuses 64-bit NumPy integers that JAX would silently wrap to 32 bits."""
+    """Refuses 64-bit integers that JAX would wrap to 32 bits."""
+    if type(value) is int or isinstance(value, np.integer):
+        value = np.asarray(value)
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or not value.size:
         return
     narrow = jax.dtypes.canonicalize_dtype(value.dtype)
@@ -48,22 +53,50 @@ def as_array(value: Any, name: str = "input") -> Array:
     """`value` as a JAX array. Integers that do not fit, and placeholders, are errors."""
     if isinstance(value, jax.Array):
         return value
-    require_fits(value, name)
+    for part in jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]:
+        require_fits(part, name)
     if isinstance(value, np.ndarray) and value.dtype.isnative:
         # device_put compiles nothing, but may share the memory of an array that later changes.
         return jax.device_put(np.array(value, order="C"))  # type: ignore[no-any-return]
     return jnp.asarray(value)
 
 
+def as_counter(value: Any, name: str) -> Array:
+    """Whole numbers as the float32 that holds a counter."""
+    array = as_array(value, name)
+    count = array.astype(jnp.float32)
+    if not is_traced(count) and count.is_fully_addressable and array.dtype != count.dtype:
+        exact = np.asarray(array)
+        if (np.abs(exact) > COUNTER_LIMIT)[np.asarray(count) != exact].any():
+            raise counter_overflow(name)
+    return count
+
+
+def counted(value: Array, name: str) -> Array:
+    """A counter's new value. If it may have been rounded: an error, or NaN where it is traced."""
+    is_exact = jnp.abs(count := value.astype(jnp.float32)) < COUNTER_LIMIT
+    if not is_traced(is_exact) and not is_exact.all():
+        raise counter_overflow(name)
+    return jnp.where(is_exact, count, jnp.nan)
+
+
+def counter_overflow(name: str) -> ShapeError:
+    return ShapeError(
+        f"The counter {name} has reached 2**24, where the float32 that holds it stops counting. "
+        "Reset it with ex.replace, count in larger units, or hold an integer array in a plain "
+        "ex.buffer()."
+    )
+
+
 def as_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
-    """`dtype` as a NumPy dtype. `None` means float32."""
+    """`dtype` as a NumPy dtype. `None` means float32, or float64 where 64-bit types are on."""
     try:
-        return jnp.dtype(jnp.float32 if dtype is None else dtype)
+        return jnp.dtype(jax.dtypes.canonicalize_dtype(float) if dtype is None else dtype)
     except TypeError:
         raise ConfigError(f"dtype must be one such as jnp.float32, but got {dtype!r}.") from None
 
 
-def available_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def available_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     """The dtype that JAX will hold `dtype` in. Refuses to narrow float64 without a word."""
     wanted = as_dtype(dtype)
     held = np.dtype(jax.dtypes.canonicalize_dtype(wanted))

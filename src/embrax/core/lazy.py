@@ -155,13 +155,14 @@ class Placeholder:
 def lazy(
     shape: Sequence[int | None] | int,
     init: Initializer,
-    dtype: DTypeLike | None = jnp.float32,
+    dtype: DTypeLike | None = None,
     *,
     device: Placement = None,
 ) -> Any:
     """A placeholder for a `param` or `buffer` field, which `init` or `load` fills later.
 
-    `init` is from `nn.init`, or any `(key, shape, dtype)` function.
+    `init` is from `nn.init`, or any `(key, shape, dtype)` function. The default dtype is JAX's:
+    float32, or float64 where 64-bit types are on.
 
     >>> lazy((2, 3), jax.nn.initializers.zeros)
     lazy float32[2,3]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from embrax.core.foreign import Foreign
 from embrax.core.forward.cell import Binding
 from embrax.core.module.fields import Role
 from embrax.core.paths import join
@@ -163,17 +164,26 @@ class Leaf(NamedTuple):
         return self.kind == "param" and not self.frozen
 
 
+def role_within(container: Any, key: Any, role: Role) -> Role:
+    """An item has its field's role, except that a foreign parameter's integers are buffers."""
+    is_integer = isinstance(container, Foreign) and key in container.outline.integers
+    return Role("buffer") if is_integer else role
+
+
 def members(node: Node) -> Iterator[tuple[str, Any, Role]]:
     """The name, value and role of each submodule, leaf and `Static` directly in a module."""
     for field, child in zip(node._layout.names, node._children, strict=True):
-        pending = [(local_name(node, field), child)]
+        pending = [(local_name(node, field), child, node._roles[field])]
         while pending:
-            name, value = pending.pop()
+            name, value, role = pending.pop()
             pairs = entries(value)
             if pairs is not None:
-                pending.extend((join(name, key), item) for key, item in reversed(pairs))
+                pending.extend(
+                    (join(name, key), item, role_within(value, key, role))
+                    for key, item in reversed(pairs)
+                )
             elif value is not None:
-                yield name, value, node._roles[field]
+                yield name, value, role
 
 
 def _walk(root: Node) -> Iterator[Leaf]:
@@ -235,7 +245,9 @@ def rebuild(
             return on_module(path, node) if on_module else node
         if (pairs := entries(value)) is not None:
             for key, item in pairs:
-                items.append(visit(item, owner, base, join(name, key), role))
+                items.append(
+                    visit(item, owner, base, join(name, key), role_within(value, key, role))
+                )
             return refill(value, items)
         return on_leaf(Leaf(join(base, name), value, owner, name, role)) if on_leaf else value
 
@@ -250,13 +262,13 @@ def set_leaves(root: N, values: Mapping[str, Any]) -> N:
 def map_members(node: N, fn: Callable[[str, Any], Any]) -> N:
     """A copy with `fn(name, value)` in place of each of the module's own `members`."""
     pairs = zip(node._layout.names, node._children, strict=True)
-    children = [map_items(child, local_name(node, field), fn) for field, child in pairs]
+    children = [_map_nested(child, local_name(node, field), fn) for field, child in pairs]
     return assemble(type(node), node._layout, children)
 
 
-def map_items(value: Any, name: str, fn: Callable[[str, Any], Any]) -> Any:
+def _map_nested(value: Any, name: str, fn: Callable[[str, Any], Any]) -> Any:
     """Maps `fn(name, item)` over what a field's value holds, through nested containers."""
     pairs = entries(value)
     if pairs is None:
         return None if value is None else fn(name, value)
-    return refill(value, [map_items(item, join(name, key), fn) for key, item in pairs])
+    return refill(value, [_map_nested(item, join(name, key), fn) for key, item in pairs])

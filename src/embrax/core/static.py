@@ -2,53 +2,52 @@
 
 import collections
 import dataclasses
-import enum
 import functools
-import inspect
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
+
+from embrax.core.errors import FrozenError
+from embrax.core.foreign import Foreign
+from embrax.core.snapshot import can_change, content, take_snapshot
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-class FrozenDict(Mapping[K, V]):
-    """An immutable mapping that, unlike `dict`, keeps its order through JAX transforms."""
+class FrozenDict(dict[K, V]):
+    """An immutable dict that, unlike a plain one, keeps its order through JAX transforms."""
 
-    def __init__(self, items: Mapping[K, V] | Iterable[tuple[K, V]] = ()) -> None:
-        self._items: dict[K, V] = dict(items)
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
-    def __getitem__(self, key: K) -> V:
-        return self._items[key]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
 
-    def __iter__(self) -> Iterator[K]:
-        return iter(self._items)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dict.update(self, state["_items"])  # As version 0.1 pickled it.
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A module's dicts are frozen. Use ex.replace, or change a copy: dict(x).")
 
-    def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._items)
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
 jax.tree_util.register_pytree_with_keys(
     FrozenDict,
     lambda self: ([(jax.tree_util.DictKey(k), v) for k, v in self.items()], tuple(self)),
     lambda keys, values: FrozenDict(zip(keys, values, strict=True)),
-    lambda self: (tuple(self._items.values()), tuple(self._items)),
+    lambda self: (tuple(self.values()), tuple(self)),
 )
 
 
 def entries(value: object) -> list[tuple[Any, Any]] | None:
-    """The (key, item) pairs of a list, tuple or mapping, and `None` for anything else."""
-    if isinstance(value, dict | FrozenDict):
+    """The (key, item) pairs of a list, tuple, dict or `Foreign`, and else `None`."""
+    if isinstance(value, Foreign):
+        return value.pairs()
+    if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
@@ -57,7 +56,9 @@ def entries(value: object) -> list[tuple[Any, Any]] | None:
 
 def refill(container: Any, items: list[Any]) -> Any:
     """An immutable container with the keys of `container` and the given items."""
-    if isinstance(container, dict | FrozenDict):
+    if isinstance(container, Foreign):
+        return Foreign(container.outline, items)
+    if isinstance(container, dict):
         return FrozenDict(zip(container, items, strict=True))
     return container._make(items) if hasattr(container, "_fields") else tuple(items)
 
@@ -85,34 +86,33 @@ def identity(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and kind.__eq__ is not object.__eq__:
         compared = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
         return kind, identity(compared)
-    return kind, value, _settings(value)
-
-
-def _settings(value: Any, depth: int = 0) -> Any:
-    """What an object holds now. It is compared by its address, which a change leaves the same."""
-    if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum):
-        return repr(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.shape, hash(value.tobytes())
-    if depth > 3 or inspect.isroutine(value) or inspect.ismodule(value):
-        return None
-    pairs = entries(value)
-    if pairs is None:
-        kind = value if isinstance(value, type) else type(value)
-        if kind.__module__.partition(".")[0] in ("embrax", "jax", "jaxlib", "numpy", "logging"):
-            return None
-        held = {**vars(kind), **getattr(value, "__dict__", {})}
-        pairs = [(name, item) for name, item in held.items() if not name.startswith("_")]
-    return tuple((str(key), _settings(item, depth + 1)) for key, item in pairs)
+    # An object is compared by its address, which a change to its settings leaves the same.
+    return kind, value, content(take_snapshot(value))
 
 
 @jax.tree_util.register_static
 class Static:
-    """Holds a static value that sits in a container beside modules or arrays."""
+    """A value that is not a leaf. Compiled code is looked up by what it held at first."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
         self._identity = identity(value)
+        snapshot = take_snapshot(value)
+        self._value, self._snapshot = value, snapshot if can_change(snapshot) else None
+        self._is_copy = False
+
+    @property
+    def value(self) -> Any:
+        """The user's own object until its settings change, and from then on a copy of the old."""
+        if self._snapshot is not None and not self._snapshot.holds(self._value):
+            if self._is_copy:
+                raise FrozenError(
+                    f"A {type(self._value).__name__} in a module's field was changed in place, "
+                    "which compiled code would not see. Use ex.replace to give the module a new "
+                    "one, or keep what changes in an ex.buffer()."
+                )
+            self._value, self._is_copy = self._snapshot.restored(), True
+            self._snapshot = take_snapshot(self._value)
+        return self._value
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._identity == other._identity
@@ -154,3 +154,4 @@ def make_exportable(cls: type) -> None:
 
 make_exportable(FrozenDict)
 make_exportable(Static)
+make_exportable(Foreign)

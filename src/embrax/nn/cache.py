@@ -35,7 +35,7 @@ class KVCache(NamedTuple):
 
     @classmethod
     def empty(
-        cls, batch_size: int, heads: int, slots: int, head_dim: int, dtype: DTypeLike = jnp.float32
+        cls, batch_size: int, heads: int, slots: int, head_dim: int, dtype: DTypeLike | None = None
     ) -> Self:
         """Room for `slots` tokens, padding included. `heads` counts those of the keys."""
         shape = batch_size, heads, require_positive("slots", slots), head_dim

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, cast
 
 from embrax.core.errors import ConfigError
 from embrax.core.module.base import Module, WritesInit
+from embrax.core.module.hidden import holder_of_arrays
 from embrax.core.node import ties, with_layout
 from embrax.nn.results import Generic, Output
 
@@ -21,6 +22,8 @@ class _Container(Module, metaclass=WritesInit):
         for key, layer in self._named().items():
             if isinstance(layer, type) or not (isinstance(layer, Module) or callable(layer)):
                 fix = " Unpack it with *." if isinstance(layer, list | tuple | Iterator) else ""
+                if not fix and holder_of_arrays(layer) is not None:
+                    fix = " Hold arrays in a module's ex.param(), ex.buffer() or ex.skip() field."
                 raise ConfigError(
                     f"{type(self).__name__} holds layers such as nn.ReLU(), or functions, "
                     f"but item {key!r} is {layer!r}.{fix}"

@@ -41,7 +41,7 @@ __all__ = [
 
 
 def _draw(
-    sample: Any, settings: Any, key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    sample: Any, settings: Any, key: Array, shape: Sequence[int], dtype: DTypeLike | None = None
 ) -> Array:
     dtype = available_dtype(dtype)
     values = sample(random.as_key(key, "key"), tuple(shape), dtype, *settings)

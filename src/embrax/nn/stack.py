@@ -1,6 +1,5 @@
 """Identical blocks under one scan."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -21,7 +20,7 @@ from embrax.core.forward.lift import remat
 from embrax.core.forward.naming import named
 from embrax.core.lazy import Placeholder
 from embrax.core.module.base import Module
-from embrax.core.module.closures import Captured
+from embrax.core.module.closures import ReachableState
 from embrax.core.node import layout_of, leaves, members, modules, open_binding
 from embrax.core.paths import join
 from embrax.core.static import Static
@@ -37,6 +36,10 @@ _VALUES = (numbers.Number, str, bytes, slice, range, frozenset, enum.Enum, np.ge
 
 class _CannotLoop(Exception):
     """A block changes the type of its input, or Python state, so one trace cannot serve all."""
+
+
+class _BlockFailed(Exception):
+    """The one trace raised. Only blocks that run one by one can tell which is at fault."""
 
 
 class Stack(Ordered, Generic[Output]):
@@ -103,7 +106,10 @@ class Stack(Ordered, Generic[Output]):
     ) -> tuple[Output, Any]:
         def call_for_all(block: Any, *operands: Any) -> Any:
             before = _flat(given)
-            result = call(block, *operands)
+            try:
+                result = call(block, *operands)
+            except Exception as error:
+                raise _BlockFailed from error
             after = _flat(given)
             if before[1] != after[1] or not all(map(operator.is_, before[0], after[0])):
                 raise ConfigError(
@@ -124,8 +130,13 @@ class Stack(Ordered, Generic[Output]):
                 count = len(blocks)
                 if can_scan and count > 1 and all(map(is_array, jax.tree.leaves(x))):
                     items = jax.tree.map(operator.itemgetter(slice(done, done + count)), per_layer)
-                    with contextlib.suppress(_CannotLoop):
+                    try:
                         x, out = _scan(call_for_all, blocks, x, items, others, options)
+                    except _CannotLoop:
+                        pass
+                    except _BlockFailed:
+                        can_scan = False
+                    else:
                         outs.append(out)
                         done += count
                         break
@@ -188,18 +199,22 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
     def body(x: Any, arrays: Any, layer: Any) -> Any:
         (key, item, _), block = layer, jax.tree.unflatten(structure, arrays)
         written: dict[str, Any] = {}
-        hooks, code = Captured([*others, *_functions(block)]), Captured(_calls(block))
+        hooks, code = ReachableState([*others, *_functions(block)]), ReachableState(_calls(block))
         if hooks.has_iterator:
             raise _CannotLoop
-        if first:
-            (y, out), written, dependent = run(block, lambda m: call(m, x, item), key, first.path)
-            first.cell.shard_dependent |= dependent
-        else:
-            y, out = call(block, x, item)
-        if _types(y) != _types(x) or hooks.has_changed() or code.has_moved_arrays():
+        try:
+            if first:
+                outcome = run(block, lambda m: call(m, x, item), key, first.path)
+                (y, out), written = outcome.output, outcome.written
+                first.cell.shard_dependent |= outcome.shard_dependent
+            else:
+                y, out = call(block, x, item)
+            if _types(y) != _types(x) or hooks.has_changed() or code.has_moved_arrays():
+                raise _CannotLoop
+        except (_CannotLoop, _BlockFailed):
             hooks.restore()
             code.restore()
-            raise _CannotLoop
+            raise
         return vary(y, axes), (out, written)
 
     layers = keys, items, np.arange(len(blocks))

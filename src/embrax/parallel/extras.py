@@ -32,8 +32,7 @@ def _checked(extra: Any) -> tuple[list[Any], Any]:
     for index, leaf in enumerate(arrays):
         if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
             continue
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
-            require_fits(leaf, "An extra argument")
+        require_fits(leaf, "An extra argument")
         if not isinstance(leaf, _NUMERIC) or np.dtype(getattr(leaf, "dtype", int)).kind in "OSU":
             map_modules(_require_initialized, extra)
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(extra)[index][0])

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from embrax.core.arrays import counter_overflow
 from embrax.core.edit.query import require_initialized
 from embrax.core.module.infer import plain_class
 from embrax.core.module.read import read_leaf
@@ -106,6 +107,8 @@ def to_record(model: Node) -> Record:
     for path, leaf in saved_leaves(model).items():
         value = read_leaf(leaf)
         if leaf.saved_as is not None and not is_traced(value):
-            value = to_host(value).astype(leaf.saved_as)
+            if np.isnan(value := to_host(value)).any():
+                raise counter_overflow(path)
+            value = value.astype(leaf.saved_as)
         arrays[path] = value
     return Record(arrays, class_names(model), layer_settings(model))

@@ -53,7 +53,7 @@ def test_parameters_are_counted_and_nothing_else_is():
 
     assert ex.num_params(Basic()) == 400
     assert ex.num_params(Composed()) == 1600
-    assert ex.num_params(Mixed(Basic(), jnp.ones(3), jnp.ones(5), jnp.ones(7))) == 400
+    assert ex.num_params(Mixed(Basic(), jnp.arange(3), jnp.ones(5), jnp.ones(7))) == 400
 
 
 def test_paths_are_dotted_names_and_key_paths_follow_the_fields():
@@ -67,7 +67,7 @@ def test_raw_grad_works_with_integer_constants_and_leaves_float_constants_alone(
     class Gather(ex.Module):
         w: jax.Array = ex.param()
         index: jax.Array
-        scale: jax.Array
+        scale: jax.Array = ex.skip()
 
     model = Gather(jnp.ones(3), np.array([2, 2, 0]), np.array([10.0]))
     grads = jax.jit(jax.grad(lambda m: (m.w[m.index] * m.scale).sum()))(model)

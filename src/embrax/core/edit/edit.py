@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +20,11 @@ from embrax.core.arrays import (
 )
 from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.foreign import Foreign
 from embrax.core.lazy import Placeholder
 from embrax.core.module.classify import check_tree, classify
+from embrax.core.module.read import read_leaf
+from embrax.core.module.stopped import refusing_gradient, refusing_gradient_when_read
 from embrax.core.module.tie import retie, with_borrowed_ties
 from embrax.core.node import (
     Leaf,
@@ -41,6 +44,7 @@ from embrax.core.node import (
 )
 from embrax.core.paths import is_under, join, select, suggest
 from embrax.core.static import Static, entries, refill
+from embrax.core.tracing import is_traced
 
 
 def replace(model: N, changes: Mapping[str, Any]) -> N:
@@ -72,6 +76,8 @@ def replace(model: N, changes: Mapping[str, Any]) -> N:
     kept = {a: s for a, s in links.items() if not any(is_under(a, path) for path in pending)}
     before, model = model, _replace(model, pending)
     check_tree(model)
+    if any(map(is_traced, jax.tree.leaves(list(pending.values())))):
+        model = rebuild(model, functools.partial(_guarded, pending))
     old, new = ({x.path: x.value.shape for x in leaves(m) if kept} for m in (before, model))
     for alias, source in kept.items():
         if source not in pending and new.get(source, old[source]) != old[source]:
@@ -80,6 +86,29 @@ def replace(model: N, changes: Mapping[str, Any]) -> N:
                 f"{new[source]}. Replace the module that holds {alias} as well, and tie again."
             )
     return with_borrowed_ties(retie(model, kept)) if links else rebuild(model)
+
+
+def _guarded(changed: Collection[str], leaf: Leaf) -> Any:
+    """A new value that a frozen parameter, a buffer or a constant would cut from its gradient."""
+    base, parts = leaf.path.removesuffix(leaf.name), leaf.name.split(".")
+    is_new = any(base + ".".join(parts[: end + 1]) in changed for end in range(len(parts)))
+    if leaf.trainable or not is_new:
+        return leaf.value
+    if leaf.kind == "param":
+        return refusing_gradient(leaf.value, _frozen_message(leaf.path))
+    return refusing_gradient_when_read(
+        leaf.value,
+        f"ex.replace gave the {leaf.kind} {leaf.path} an array that has a gradient, which reading "
+        "it would stop. Declare the field with ex.param(), or use jax.lax.stop_gradient.",
+    )
+
+
+def _frozen_message(path: str) -> str:
+    return (
+        f"{path} is frozen, which would stop the gradient of its new value. Call "
+        f"ex.unfreeze(model, {path!r}) first, differentiate ex.trainable(model) only, or use "
+        "jax.lax.stop_gradient."
+    )
 
 
 def _fields(node: Node) -> dict[str, Any]:
@@ -104,6 +133,8 @@ def _replace(value: Any, changes: dict[str, Any]) -> Any:
         return value
     if "" in changes:
         return changes[""]
+    if isinstance(value, Foreign):
+        return refill(value, [changes.get(name, item) for name, item in value.pairs()])
     groups: dict[str, dict[str, Any]] = {}
     for path, new in changes.items():
         head, _, rest = path.partition(".")
@@ -118,7 +149,7 @@ def _replace(value: Any, changes: dict[str, Any]) -> Any:
         groups[inline] = {p: x for p, x in changes.items() if p.split(".")[0] not in others}
     for name in fields:
         fields[name] = _replace(fields[name], groups.get(name, {}))
-    fresh, children = classify(type(value), fields)
+    fresh, children = classify(type(value), fields, [x for x in fields if not groups.get(x)])
     layout = dataclasses.replace(layout_of(value), names=fresh.names, statics=fresh.statics)
     node = assemble(type(value), layout, children)
     return with_layout(node, frozen=layout.frozen & {name for name, _, _ in members(node)})
@@ -132,7 +163,10 @@ def map_params(model: N, fn: Callable[[str, Array], Array]) -> N:
         if leaf.kind != "param":
             return leaf.value
         step = functools.partial(_mapped, fn, leaf.path)
-        return leaf.value.then(step) if isinstance(leaf.value, Placeholder) else step(leaf.value)
+        if isinstance(leaf.value, Placeholder):
+            return leaf.value.then(step)
+        new = step(read_leaf(leaf))
+        return refusing_gradient(new, _frozen_message(leaf.path)) if leaf.frozen else new
 
     return rebuild(model, visit)
 
@@ -182,9 +216,9 @@ def set_frozen(model: N, chosen: set[str], frozen: bool) -> N:
 
 
 def cast(model: N, dtype: DTypeLike, *, keep: Iterable[str] = ()) -> N:
-    """A copy with every floating leaf in `dtype`, but for counters and what `keep` matches.
+    """A copy with its floating parameters and buffers in `dtype`. Constants and counters stay.
 
-    `keep` takes patterns as `freeze` does, such as `["*.inv_freq"]` for rotary frequencies.
+    So does what `keep` matches, such as `["*.running_var"]`. It takes patterns as `freeze` does.
     """
     require_module("ex.cast", model)
     target = as_dtype(dtype)
@@ -195,7 +229,8 @@ def cast(model: N, dtype: DTypeLike, *, keep: Iterable[str] = ()) -> N:
 
     def visit(leaf: Leaf) -> Any:
         value = leaf.value
-        if leaf.saved_as is not None or not is_floating(value) or leaf.path in kept:
+        is_spared = leaf.kind == "constant" or leaf.saved_as is not None or leaf.path in kept
+        if is_spared or not is_floating(value):
             return value
         if isinstance(value, Placeholder):
             return value.then(target)

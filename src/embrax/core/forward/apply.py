@@ -9,6 +9,7 @@ from jax import Array
 from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError
 from embrax.core.forward.cell import Binding, Cell
+from embrax.core.forward.lent import refusing_lost_changes
 from embrax.core.forward.replicas import REPLICA_AXIS, is_replicated
 from embrax.core.node import (
     Leaf,
@@ -77,7 +78,7 @@ def run(
         owns_buffers = any(role.kind == "buffer" for _, _, role in members(node))
         return with_layout(node, binding=Binding(cell, join(at, path), owns_buffers))
 
-    with cell.opened() as frame:
+    with cell.opened() as frame, refusing_lost_changes():
         output = map_modules(detach, fn(rebuild(model, on_module=bind)))
     return Outcome(output, frame.written, cell.shard_dependent)
 

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.arrays import as_array
+from embrax.core.arrays import as_array, counted
 from embrax.core.errors import ConfigError
+from embrax.core.foreign import dotted
 from embrax.core.forward.blame import blame
 from embrax.core.forward.cell import Binding, running_step
-from embrax.core.node import Node, layout_of, map_items, members, open_binding
+from embrax.core.node import Node, layout_of, members, open_binding
 from embrax.core.paths import is_under, join
+from embrax.core.static import Static
 
 
 def _binding(module: Node, need: str) -> Binding:
@@ -66,7 +68,8 @@ def update_buffer(module: Node, name: str, value: Any) -> None:
 
 def write_buffer(module: Node, name: str, value: Any, *, synced: bool) -> None:
     """`update_buffer`, where `synced` says that all replicas write the whole batch's value."""
-    held = {key: old for key, old, role in members(module) if role.kind == "buffer"}
+    buffers = {key: (old, role) for key, old, role in members(module) if role.kind == "buffer"}
+    held = {key: old for key, (old, _) in buffers.items() if not isinstance(old, Static)}
     wanted = [key for key in held if is_under(key, name)]
     if not wanted:
         raise blame(
@@ -77,8 +80,8 @@ def write_buffer(module: Node, name: str, value: Any, *, synced: bool) -> None:
         )
     given = {name: value}
     if wanted != [name]:
-        given.clear()
-        map_items(value, name, given.__setitem__)
+        given = {join(name, dotted(path)): x for path, x in jax.tree.leaves_with_path(value)}
+        given = {key: x for key, x in given.items() if key in held or key not in buffers}
         if set(given) != set(wanted):
             raise blame(module, ConfigError, f"holds {wanted}, but was given {list(given)}.")
     for key, item in given.items():
@@ -92,5 +95,7 @@ def write_buffer(module: Node, name: str, value: Any, *, synced: bool) -> None:
                 ConfigError,
                 f"holds {key} as {dtype}, but was given {new.dtype}. Round and convert it first.",
             )
+        if buffers[key][1].saved_as is not None:
+            new = counted(new, key)
         binding.cell.write(join(binding.path, key), jax.lax.stop_gradient(new))
         binding.cell.shard_dependent |= not synced

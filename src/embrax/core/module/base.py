@@ -13,7 +13,7 @@ from embrax.core.edit.summary import render
 from embrax.core.errors import ConfigError, EmbraxError, FrozenError
 from embrax.core.forward.blame import locating
 from embrax.core.lazy import Placeholder
-from embrax.core.module.classify import check_tree, classify, watched
+from embrax.core.module.classify import check_tree, classify
 from embrax.core.module.fields import buffer, param, role_of, skip
 from embrax.core.module.infer import size_from_inputs
 from embrax.core.module.read import read_field
@@ -104,8 +104,6 @@ def _finish(module: "Module") -> None:
                 f"{place} is a setting, but got an array of shape {value.shape}. Build the layer "
                 f"and then call it, as in nn.{cls.__name__}(...)(x)."
             )
-        if cls._roles[field.name].kind == "unmarked":
-            values[field.name] = watched(value, place)
     layout, children = classify(cls, values)
     pending_ties = module.__dict__.get("_pending_ties", ())
     module.__dict__.clear()
@@ -168,7 +166,7 @@ class Module(Node, metaclass=_ModuleMeta):
     """An immutable dataclass that is also a pytree of arrays.
 
     Declare every field. Mark trained arrays with `param()`, saved state with `buffer()`, and
-    anything to leave alone with `skip()`. Submodules and settings need no mark.
+    constant arrays with `skip()`. Submodules and settings need no mark.
 
     >>> import jax.numpy as jnp
     >>> class Scale(Module):

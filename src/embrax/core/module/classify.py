@@ -2,36 +2,48 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.arrays import as_array, is_array
-from embrax.core.errors import ConfigError, warn
+from embrax.core.arrays import as_array, as_counter, is_array
+from embrax.core.errors import ConfigError
+from embrax.core.foreign import Foreign, Outline, dotted, is_pytree
 from embrax.core.lazy import Placeholder
 from embrax.core.module.fields import Role
+from embrax.core.module.hidden import hidden_modules, holder_of_arrays, is_floating_data
+from embrax.core.module.stopped import refusing_gradient
 from embrax.core.node import TIED, Layout, Node, leaves, members, modules, roles_of
 from embrax.core.paths import join
 from embrax.core.static import Static, entries, refill
 from embrax.core.tracing import is_traced
 
 MAX_DEPTH = 200
+_MARKS = (
+    "Declare the field with `= ex.param()` to train it, `= ex.buffer()` to save it untrained, or "
+    "`= ex.skip()` for a constant."
+)
 
 
-def classify(cls: type[Node], values: Mapping[str, Any]) -> tuple[Layout, tuple[Any, ...]]:
-    """The layout and children of a module whose fields hold `values`."""
+def classify(
+    cls: type[Node], values: Mapping[str, Any], stored: Collection[str] = ()
+) -> tuple[Layout, tuple[Any, ...]]:
+    """The layout and children of a module whose fields hold `values`.
+
+    The fields named in `stored` come from a built module, and are taken as they are.
+    """
     children, statics = {}, {}
     for name, role in roles_of(cls).items():
-        stored = _store(values[name], role, f"{cls.__name__}.{name}", 0)
-        if isinstance(stored, Static):
-            statics[name] = stored
+        value = values[name]
+        value = value if name in stored else _store(value, role, f"{cls.__name__}.{name}", 0)
+        if isinstance(value, Static):
+            statics[name] = value
         else:
-            children[name] = stored
+            children[name] = value
     return Layout(tuple(children), statics), tuple(children.values())
 
 
@@ -43,11 +55,16 @@ def _store(value: Any, role: Role, place: str, depth: int) -> Any:
             f"{'.'.join(place.split('.')[:2])} contains itself or nests over {MAX_DEPTH} deep. "
             "Hold the items in one flat list."
         )
+    if isinstance(value, Foreign):
+        return _foreign(value, role, place, depth)
     pairs = entries(value)
     if pairs is None:
-        if role.kind in ("param", "buffer"):
+        if role.kind != "unmarked" and (tree := _taken_apart(value, place)) is not None:
+            return _foreign(tree, role, place, depth)
+        is_activation = depth and callable(value) and not isinstance(value, Node)
+        if role.kind in ("param", "buffer") and not is_activation:
             return _tensor(value, role, place)
-        return _unmarked(value, role, place)
+        return _not_saved(value, role, place)
     items = [_store(item, role, join(place, key), depth + 1) for key, item in pairs]
     if all(isinstance(item, Static) for item in items):
         return Static(refill(value, [item.value for item in items]))
@@ -60,6 +77,62 @@ def _store(value: Any, role: Role, place: str, depth: int) -> Any:
     return refill(value, items)
 
 
+def _is_tensor(value: Any) -> bool:
+    return is_array(value) or isinstance(value, Placeholder)
+
+
+def _taken_apart(value: Any, place: str) -> Foreign | None:
+    """Another library's pytree, if it has arrays."""
+    if isinstance(value, Node) or not is_pytree(value):
+        return None
+    first_at: dict[int, tuple[str, Any]] = {}
+
+    def is_leaf(path: Any, item: Any) -> bool:
+        if is_pytree(item) and entries(item) is None and not isinstance(item, Node):
+            first, _ = first_at.setdefault(id(item), (dotted(path), item))
+            if first != dotted(path) and any(map(_is_tensor, jax.tree.leaves(item))):
+                raise ConfigError(
+                    f"{place} holds one {type(item).__name__} at both {first} and {dotted(path)}, "
+                    "which would silently become two. Build a second one. To share weights, then "
+                    "call ex.tie."
+                )
+        return isinstance(item, Node)
+
+    pairs, structure = jax.tree.flatten_with_path(value, is_leaf, is_leaf_takes_path=True)
+    if not any(_is_tensor(item) for _, item in pairs):
+        return None
+    names = tuple(dotted(path) for path, _ in pairs)
+    if len(set(names)) < len(names):
+        raise ConfigError(f"The key paths of {place} must be distinct, but got {names}.")
+    return Foreign(Outline(structure, names), (item for _, item in pairs))
+
+
+def _foreign(tree: Foreign, role: Role, place: str, depth: int) -> Foreign:
+    items, integers, pending = [], set(), [tree.outline.structure]
+    while pending:
+        structure = pending.pop()
+        pending += structure.children()
+        _require_nothing_hidden((structure.node_data() or (None, None))[1], role, place)
+    for name, item in tree.pairs():
+        if isinstance(item, Node):
+            raise ConfigError(
+                f"{place} has a {type(item).__name__} at {name}, inside another library's tree. "
+                "Hold it in an unmarked field of its own."
+            )
+        if not _is_tensor(item) and not isinstance(item, Static) and item is not TIED:
+            items.append(_static(item, role, join(place, name)))
+            continue
+        if (
+            role.kind == "param"
+            and _is_tensor(item)
+            and not jnp.issubdtype(item.dtype, jnp.inexact)
+        ):
+            integers.add(name)
+        own = Role("buffer") if name in integers else role
+        items.append(_store(item, own, join(place, name), depth + 1))
+    return Foreign(dataclasses.replace(tree.outline, integers=frozenset(integers)), items)
+
+
 def _tensor(value: Any, role: Role, place: str) -> Any:
     if value is None:
         return Static(None)
@@ -67,24 +140,26 @@ def _tensor(value: Any, role: Role, place: str) -> Any:
         return value.then(np.dtype("float32")) if role.saved_as and value.dtype != "f4" else value
     if not is_array(value) and not isinstance(value, np.number | np.bool_):
         if isinstance(value, dataclasses.Field):
-            _static(value, place)
+            _static(value, role, place)
+        if not is_floating_data(value):
+            _require_nothing_hidden(None if isinstance(value, Node) else value, role, place)
         fix = "Leave it unmarked" if isinstance(value, Node) else "Use jnp.asarray or ex.lazy"
         raise ConfigError(
-            f"{place} is an ex.{role.kind}() field, which holds arrays, placeholders or None, "
-            f"but got {type(value).__name__}. {fix}."
+            f"{place} is an ex.{role.kind}() field, which holds arrays, placeholders, None or a "
+            f"pytree of those, but got {type(value).__name__}. {fix}."
         )
     if role.saved_as is not None:
-        value = value.astype(np.float32)
+        return as_counter(value, place)
     array = as_array(value, place)
     if role.kind == "param" and not jnp.issubdtype(array.dtype, jnp.inexact):
         raise ConfigError(
             f"{place} is a parameter, which must be floating to have a gradient, but got "
             f"{array.dtype}. Convert it, or declare the field with ex.buffer()."
         )
-    return array.astype(array.dtype) if array.weak_type else array
+    return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
-def _unmarked(value: Any, role: Role, place: str) -> Any:
+def _not_saved(value: Any, role: Role, place: str) -> Any:
     if isinstance(value, Node):
         if "_layout" not in value.__dict__:
             raise ConfigError(
@@ -104,37 +179,21 @@ def _unmarked(value: Any, role: Role, place: str) -> Any:
     if is_array(value):
         with contextlib.nullcontext() if is_traced(value) else jax.ensure_compile_time_eval():
             array = as_array(value, place)
-        is_leaf = is_traced(array) or jnp.issubdtype(array.dtype, jnp.inexact)
-        return array if is_leaf else Static(array)
-    return _static(frozenset(value) if isinstance(value, set) else value, place)
-
-
-def watched(value: Any, place: str, depth: int = 0) -> Any:
-    """An unmarked field's value. It warns if a gradient reaches it, since reading stops that."""
-    if depth < 4 and (pairs := entries(value)) is not None:
-        items = [watched(item, join(place, key), depth + 1) for key, item in pairs]
-        is_same = all(new is old for new, (_, old) in zip(items, pairs, strict=True))
-        return value if is_same else refill(value, items)
-    if not is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
-        return value
-
-    @jax.custom_jvp
-    def same(array: Any) -> Any:
-        return array
-
-    @functools.partial(same.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
-        if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
-            warn(
-                f"{place} is given an array that has a gradient, but an unmarked field stops it. "
-                "Declare the field with ex.param() to let it flow, or with ex.skip() to stop it."
+        if not jnp.issubdtype(array.dtype, jnp.inexact):
+            return array if is_traced(array) else Static(array)
+        if role.kind == "skip":
+            return array
+        if role.is_number and not array.ndim:
+            return refusing_gradient(
+                array,
+                f"{place} is a setting, which has no gradient, but was given an array that has "
+                "one. To learn it, declare it with ex.param(). Else use jax.lax.stop_gradient.",
             )
-        return primals[0], tangents[0]
+        raise ConfigError(f"{place} holds a floating array, but is not marked. {_MARKS}")
+    return _static(frozenset(value) if isinstance(value, set) else value, role, place)
 
-    return same(value)
 
-
-def _static(value: Any, place: str) -> Static:
+def _static(value: Any, role: Role, place: str) -> Static:
     if isinstance(value, dataclasses.Field):
         raise ConfigError(
             f"{place} is assigned a field specifier, but those declare a field in the class body, "
@@ -146,13 +205,7 @@ def _static(value: Any, place: str) -> Static:
             "object as it is now. Store the module or a plain function, and call the method "
             "in __call__."
         )
-    for hidden in _hidden_modules(value, set()):
-        if "_layout" not in hidden.__dict__ or leaves(hidden):
-            raise ConfigError(
-                f"{place} hides a {type(hidden).__name__} inside a {type(value).__name__}, where "
-                "it would never be trained or saved. Hold it in a field of its own, or in a "
-                "list, tuple or dict."
-            )
+    _require_nothing_hidden(value, role, place)
     try:
         return Static(value)
     except TypeError:
@@ -162,36 +215,28 @@ def _static(value: Any, place: str) -> Static:
         ) from None
 
 
-def _hidden_modules(value: Any, seen: set[int], depth: int = 0) -> Iterator[Node]:
-    """The modules that a closure, a partial or a plain object holds."""
-    if isinstance(value, Node):
-        yield value
-    elif id(value) not in seen and depth < 4:
-        seen.add(id(value))
-        for item in _held_by(value):
-            yield from _hidden_modules(item, seen, depth + 1)
-
-
-def _held_by(value: Any) -> list[Any]:
-    if (pairs := entries(value)) is not None:
-        return [item for _, item in pairs]
-    if isinstance(value, frozenset):
-        return list(value)
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__self__]
-    if inspect.isfunction(value):
-        held = list(value.__defaults__ or ())
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-                held.append(cell.cell_contents)
-        return held
-    if isinstance(value, type) or inspect.ismodule(value):
-        return []
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return list(getattr(value, "__dict__", {}).values())
+def _require_nothing_hidden(value: Any, role: Role, place: str) -> None:
+    for hidden in hidden_modules(value, set()):
+        if "_layout" not in hidden.__dict__ or leaves(hidden):
+            raise ConfigError(
+                f"{place} hides a {type(hidden).__name__} inside a {type(value).__name__}, where "
+                "it would never be trained or saved. Hold it in a field of its own, or in a "
+                "list, tuple or dict."
+            )
+    if role.kind == "skip" or (holder := holder_of_arrays(value)) is None:
+        return
+    what = f"{place} holds a {type(holder).__name__}"
+    if role.kind == "unmarked" and any(map(is_array, jax.tree.leaves(holder))):
+        raise ConfigError(
+            f"{what} with floating arrays, which would never be trained or saved. Hold it in a "
+            f"field of an ex.Module, not in a function or a container such as nn.Sequential. "
+            f"{_MARKS}"
+        )
+    raise ConfigError(
+        f"{what}, whose arrays JAX cannot see, so they would never be trained or saved. Hold them "
+        "as JAX arrays, or in a registered pytree, in an ex.param() or ex.buffer() field. If they "
+        "are constants, declare the field with ex.skip(). ex.from_torch converts a PyTorch module."
+    )
 
 
 def check_tree(root: Node) -> None:

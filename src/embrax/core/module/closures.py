@@ -46,7 +46,7 @@ def _items(holder: Any) -> list[Any]:
     return _reached_from(holder) if isinstance(holder, types.CellType) else list(holder)
 
 
-class Captured:
+class ReachableState:
     """What the lists, dicts and variables within reach of `roots` hold now."""
 
     def __init__(self, roots: Iterable[Any]) -> None:

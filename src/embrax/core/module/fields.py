@@ -1,6 +1,7 @@
 """The field specifiers: `param`, `buffer` and `skip`."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from embrax.core.arrays import as_dtype
 from embrax.core.errors import ConfigError
 
 _MISSING: Any = dataclasses.MISSING
+_NUMBER_WORDS = {"class", "float", "int", "None", "tuple", "typing", "Optional", "Union"}
 
 
 class Role(NamedTuple):
@@ -18,10 +20,14 @@ class Role(NamedTuple):
 
     kind: Literal["param", "buffer", "skip", "unmarked"]
     saved_as: np.dtype[Any] | None = None
+    is_number: bool = False
+    """Whether it is unmarked and annotated as `float`: a setting, even if given a 0-d array."""
 
 
 def role_of(field: dataclasses.Field[Any]) -> Role:
-    role: Role = field.metadata.get("embrax", Role("unmarked"))
+    words = set(re.findall(r"\w+", str(field.type)))
+    is_number = "float" in words and words <= _NUMBER_WORDS
+    role: Role = field.metadata.get("embrax", Role("unmarked", is_number=is_number))
     return role
 
 
@@ -40,7 +46,8 @@ def _field(role: Role, default: Any, default_factory: Callable[[], Any]) -> Any:
 def param(*, default: Any = _MISSING, default_factory: Callable[[], Any] = _MISSING) -> Any:
     """Declares a field that is trained, saved and counted.
 
-    It holds an array, a placeholder from `lazy`, `None`, or a list, tuple or dict of those.
+    It holds an array, a placeholder from `lazy`, `None`, or any pytree of those: a list, a dict,
+    or another library's layer.
     """
     return _field(Role("param"), default, default_factory)
 
@@ -54,7 +61,8 @@ def buffer(
     """Declares a field that is saved but not trained. A layer changes it with `update_buffer`.
 
     `saved_as=jnp.int64` declares a counter. It is held as float32, because `jax.grad` refuses
-    integer leaves, is left out of casts, and has the given dtype in records.
+    integer leaves, is left out of casts, and has the given dtype in records. To reach 2**24,
+    where float32 stops counting, is an error.
     """
     stored = None if saved_as is None else as_dtype(saved_as)
     return _field(Role("buffer", stored), default, default_factory)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import jax
-
+from embrax.core.foreign import Foreign
+from embrax.core.forward.lent import lend
 from embrax.core.forward.replicas import gathered
 from embrax.core.module.fields import Role
+from embrax.core.module.stopped import stop_gradient
 from embrax.core.node import (
     Leaf,
     N,
@@ -13,15 +14,15 @@ from embrax.core.node import (
     children_of,
     layout_of,
     local_name,
-    map_items,
     map_members,
     members,
     open_binding,
+    role_within,
     roles_of,
     with_layout,
 )
 from embrax.core.paths import is_under, join
-from embrax.core.static import Static
+from embrax.core.static import Static, entries, refill
 from embrax.core.tracing import is_traced
 
 
@@ -31,7 +32,7 @@ def read_leaf(leaf: Leaf) -> Any:
         value = binding.cell.read(
             join(binding.path, leaf.name), value, layout_of(leaf.owner).training
         )
-    return jax.lax.stop_gradient(value) if is_traced(value) and not leaf.trainable else value
+    return stop_gradient(value) if is_traced(value) and not leaf.trainable else value
 
 
 def with_own_ties_filled(node: N) -> N:
@@ -48,16 +49,19 @@ def read_field(node: Node, field: str) -> Any:
     for alias, source in layout.ties:
         if is_under(alias, prefix):
             node = _fill(node, alias, _find(node, source))
-    role: Role = roles_of(node)[field]
 
-    def resolve(name: str, value: Any) -> Any:
-        if isinstance(value, Node):
+    def resolve(name: str, value: Any, role: Role) -> Any:
+        if value is None or isinstance(value, Node):
             return value
         if isinstance(value, Static):
             return value.value
-        return gathered(read_leaf(Leaf(name, value, node, name, role)))
+        if (pairs := entries(value)) is None:
+            return gathered(read_leaf(Leaf(name, value, node, name, role)))
+        items = [resolve(join(name, k), x, role_within(value, k, role)) for k, x in pairs]
+        filled = refill(value, items)
+        return lend(node, name, filled) if isinstance(filled, Foreign) else filled
 
-    return map_items(children_of(node)[layout.names.index(field)], prefix, resolve)
+    return resolve(prefix, children_of(node)[layout.names.index(field)], roles_of(node)[field])
 
 
 def _find(node: Node, path: str) -> Leaf:

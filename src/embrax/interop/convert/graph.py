@@ -87,11 +87,15 @@ class _Translation:
         self.autocast: str | None = None
         self.names: set[str] = set()
 
-    def emit(self, name: str, kind: str, *args: Any, named: Any = ()) -> Slot:
+    def emit(
+        self, name: str, kind: str, *args: Any, named: Any = (), is_int32: bool = False
+    ) -> Slot:
         while name in self.names:
             name = f"{name}'{len(self.names)}"
         self.names.add(name)
-        self.instructions.append(Instruction(name, kind, args, named, self.scope, self.autocast))
+        self.instructions.append(
+            Instruction(name, kind, args, named, self.scope, self.autocast, is_int32)
+        )
         return Slot(name)
 
     def fault(self, name: str, what: str, *operands: Any) -> _Value:
@@ -203,7 +207,8 @@ class _Translation:
                 if isinstance(changed, torch.fx.Node):
                     self.write(held[changed], value.slot)
             return value
-        slot = self.emit(node.name, name, *args, named=tuple(named.items()))
+        is_int32 = getattr(like, "dtype", None) == torch.int32
+        slot = self.emit(node.name, name, *args, named=tuple(named.items()), is_int32=is_int32)
         first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
         if written or target is not node.target:
             first = first if written else node.kwargs["out"]

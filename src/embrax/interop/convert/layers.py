@@ -5,11 +5,10 @@ import inspect
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
 from embrax import nn
-from embrax.core.arrays import as_array, available_dtype
+from embrax.core.arrays import COUNTER_LIMIT, as_array, as_counter, available_dtype
 from embrax.core.edit.edit import replace, set_frozen
 from embrax.core.errors import EmbraxError
 from embrax.core.module.base import Module
@@ -22,7 +21,6 @@ from embrax.records.record import saved_leaves
 
 _HARMLESS_METHODS = "__init__", "reset_parameters", "extra_repr", "__repr__", "__annotate_func__"
 _HOLDERS = torch.nn.ModuleList, torch.nn.ModuleDict
-_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def _array(tensor: Any, path: str) -> jax.Array:
@@ -128,7 +126,7 @@ def _fields(module: Any, path: str, tree: "Tree") -> list[Any]:
                 held = weights if isinstance(tensor, torch.nn.Parameter) else buffers
             elif tensor.dtype == torch.bool:
                 held = flags
-            elif not (tensor.long().abs() > _EXACT_IN_FLOAT32).any():
+            elif not (tensor.long().abs() >= COUNTER_LIMIT).any():
                 held = integers
             held[name] = _array(tensor, key)
     parts: dict[str, Module] = {}
@@ -144,7 +142,7 @@ def _fields(module: Any, path: str, tree: "Tree") -> list[Any]:
 def _filled(layer: Module, module: Any) -> Module:
     arrays, leaves = module.state_dict(), saved_leaves(layer)
     values = {path: _array(x, path) for path, x in arrays.items()}
-    counters = {k: x.astype(jnp.float32) for k, x in values.items() if leaves[k].saved_as}
+    counters = {k: as_counter(x, k) for k, x in values.items() if leaves[k].saved_as}
     return set_leaves(layer, values | counters)
 
 

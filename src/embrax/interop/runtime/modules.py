@@ -12,7 +12,7 @@ from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.scope import update_buffer
 from embrax.core.module.base import Module
-from embrax.core.module.fields import buffer, param
+from embrax.core.module.fields import buffer, param, skip
 from embrax.core.node import leaves, modules, open_binding
 from embrax.interop.runtime.program import Program, Run, describe
 from embrax.interop.runtime.sizes import evaluate, sizes_in, spelled
@@ -204,7 +204,7 @@ class Forward:
 class Converted(Submodule):
     """A torch module as an embrax one. It takes the same arguments, and gives the same outputs."""
 
-    _forward: Forward
+    _forward: Forward = skip()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._forward

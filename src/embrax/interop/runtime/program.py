@@ -18,6 +18,7 @@ from embrax.core.node import Node, rebuild, with_layout
 from embrax.core.numerics.precision import autocast
 from embrax.core.paths import join
 from embrax.interop.runtime import sizes
+from embrax.interop.runtime.integers import broadcast_wide, call_exactly, is_wide, narrowed
 from embrax.interop.runtime.sizes import Formula, Guards, Size
 from embrax.interop.runtime.table import Mutated, find_rule
 from embrax.interop.runtime.trees import Nest, from_nest, named_leaves
@@ -42,6 +43,8 @@ class Instruction(NamedTuple):
     named: tuple[tuple[str, Any], ...] = ()
     scope: str = ""
     autocast: str | None = None
+    is_int32: bool = False
+    """Whether PyTorch's result is int32 too, and not an int64 that JAX holds as one."""
 
 
 class Block(NamedTuple):
@@ -125,18 +128,20 @@ class Run:
                 raise
         return self.resolve(block.result)
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Any, keeps_wide: bool = False) -> Any:
         if isinstance(value, Slot):
-            return self.values[value.name]
+            return self.values[value.name] if keeps_wide else narrowed(self.values[value.name])
         if isinstance(value, Size | Formula):
             return sizes.evaluate(value, self.shapes)
         if isinstance(value, Nest):
             return from_nest(value, self.resolve)
-        return tuple(map(self.resolve, value)) if type(value) is tuple else value
+        return tuple(self.resolve(x, keeps_wide) for x in value) if type(value) is tuple else value
 
     def execute(self, step: Instruction, first: Any = None) -> Any:
         """`first` stands in for the first argument."""
-        args = self.resolve(step.args) if first is None else (first, *self.resolve(step.args[1:]))
+        keeps_wide = "." in step.operator or step.operator in ("stop", "write", "python")
+        given = () if first is None else (first,)
+        args = *given, *self.resolve(step.args[len(given) :], keeps_wide)
         named = {key: self.resolve(value) for key, value in step.named}
         if "." not in step.operator:
             return getattr(self, f"_{step.operator}")(*args, **named)
@@ -145,7 +150,7 @@ class Run:
         if rule.is_random:
             named["rng"] = lambda: next_key(self.modules[""])
         with jax.named_scope(step.scope or "graph"):
-            return rule.function(*args, **named)
+            return call_exactly(step.operator, rule.function, args, named, step.is_int32)
 
     def module(self, path: str) -> Any:
         if path not in self.modules:
@@ -192,13 +197,14 @@ class Run:
         return tuple(named_leaves((layer(*args, **kwargs),)).values())
 
     def _python(self, name: str, *args: Any) -> Any:
-        return sizes.ON_VALUES[name](*args)
+        like = {"mod": "remainder", "floordiv": "floor_divide", "truediv": "div"}.get(name, name)
+        return call_exactly(f"aten.{like}.default", sizes.ON_VALUES[name], args, {}, False)
 
     def _item(self, array: Any) -> Any:
         return jax.lax.stop_gradient(array).reshape(())
 
     def _stop(self, value: Any) -> Any:
-        return jax.tree.map(jax.lax.stop_gradient, value)
+        return jax.tree.map(lambda x: x if is_wide(x) else jax.lax.stop_gradient(x), value)
 
     def _result(self, value: Any) -> Any:
         return value.result if isinstance(value, Mutated) else value
@@ -215,6 +221,9 @@ class Run:
                 array = array[step.args[2]] if is_pick else self.execute(step, array)
             return array
 
+        if is_wide(new) and not views.instructions:
+            return broadcast_wide(new, base.shape)
+        base, new = narrowed((base, new))
         if views.instructions:
             new = jnp.broadcast_to(new, jax.eval_shape(view, base).shape).astype(base.dtype)
             if jnp.issubdtype(base.dtype, jnp.floating):

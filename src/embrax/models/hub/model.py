@@ -123,7 +123,7 @@ def load(
     if isinstance(dtype, str) and dtype == "auto":
         dtype = source.get("dtype", str, None) or source.get("torch_dtype", str, None)
         dtype = dtype or max(source.tensors.values(), key=lambda x: x.size).dtype
-    model = (model if dtype is None else ex.cast(model, dtype)).eval()
+    model = ex.cast(model, "float32" if dtype is None else dtype).eval()
     model = model if device is None else ex.to_device(model, device)
     model = model if strategy is None else strategy.place(model)
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -60,7 +59,7 @@ def as_weight(name: str, value: Any, device: Placement, dtype: DTypeLike | None)
         return None
     array = as_array(value, name)
     if wanted is not None or not is_floating(array):
-        array = array.astype(jnp.float32 if wanted is None else wanted)
+        array = array.astype(available_dtype(wanted))
     return array if placement is None else jax.device_put(array, placement)
 
 

@@ -207,7 +207,7 @@ class Transformer(Module, metaclass=WritesInit):
         sz: int, device: Placement = None, dtype: DTypeLike | None = None
     ) -> Array:
         """The additive causal mask `(sz, sz)`: `-inf` above the diagonal, and 0 elsewhere."""
-        kind = available_dtype(jnp.float32 if dtype is None else dtype)
+        kind = available_dtype(dtype)
         if kind.kind in "iu":
             raise ConfigError(f"A mask's dtype must be floating or bool, but got {kind}.")
         seen = jnp.tri(require_at_least("sz", sz, 0), dtype=bool)

@@ -17,7 +17,7 @@ def cast_checked(values: HostArray, dtype: np.dtype[Any], what: str, fix: str) -
         result = values.astype(dtype)
         if np.can_cast(values.dtype, dtype) and dtype.itemsize > values.dtype.itemsize:
             return result
-        if jnp.issubdtype(dtype, jnp.inexact):
+        if jnp.issubdtype(dtype, jnp.inexact) and values.dtype.kind not in "iu":
             lost, fault = np.isfinite(values) & ~np.isfinite(result), "overflows"
         else:
             lost, fault = result != values, "does not fit"
