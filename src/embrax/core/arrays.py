@@ -26,6 +26,11 @@ def is_floating(value: Any) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
 
 
+def is_key(value: Any) -> bool:
+    """Whether it is an array of typed random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def is_half(value: Any) -> bool:
     """Whether an array or placeholder is floating and narrower than float32."""
     return is_floating(value) and value.dtype.itemsize < 4

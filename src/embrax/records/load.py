@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
+from embrax.core.arrays import is_key
 from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError, warn
-from embrax.core.node import N
+from embrax.core.node import Leaf, N, leaves, rebuild, set_leaves
 from embrax.records.atomic import PathLike, as_path
 from embrax.records.formats.mapping import MappingSource
 from embrax.records.formats.opening import open_weights
@@ -90,8 +91,16 @@ def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def _load(model: N, source: Source, options: Options, progress: bool = False) -> N:
+    keys = {leaf.path: leaf.value for leaf in leaves(model) if is_key(leaf.value)}
+    model = set_leaves(model, jax.tree.map(jax.random.key_data, keys))  # As a record holds them.
     plan = make_plan(model, source, options)
     loaded = fill(plan, source, progress)
     for warning in plan.warnings:
         warn(warning)
-    return loaded
+
+    def typed(leaf: Leaf) -> Any:
+        if leaf.path not in keys:
+            return leaf.value
+        return jax.random.wrap_key_data(leaf.value, impl=jax.random.key_impl(keys[leaf.path]))
+
+    return rebuild(loaded, typed)

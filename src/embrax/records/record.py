@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from embrax.core.arrays import counter_overflow
+from embrax.core.arrays import counter_overflow, is_key
 from embrax.core.edit.query import require_initialized
 from embrax.core.module.infer import plain_class
 from embrax.core.module.read import read_leaf
@@ -110,5 +110,5 @@ def to_record(model: Node) -> Record:
             if np.isnan(value := to_host(value)).any():
                 raise counter_overflow(path)
             value = value.astype(leaf.saved_as)
-        arrays[path] = value
+        arrays[path] = jax.random.key_data(value) if is_key(value) else value
     return Record(arrays, class_names(model), layer_settings(model))

@@ -14,7 +14,7 @@ from jax.experimental import sparse
 
 import embrax as ex
 from embrax import nn
-from tests.support import Weight, assert_close
+from tests.support import KEY, Weight, assert_close
 
 X = jnp.array([1.0, 2.0])
 
@@ -81,13 +81,14 @@ def closure_over(layer):
         lambda: Unmarked(sparse.BCOO.fromdense(jnp.eye(2))),
         lambda: Unmarked(scipy.sparse.eye(2)),
         lambda: nn.Sequential(Layer(X)),
+        lambda: nn.Sequential(Layer(KEY)),
         lambda: nn.ModuleList([Opaque(X)]),
         lambda: nn.ModuleList([{"params": {"w": X}}]),
         lambda: nn.Sequential(closure_over(Layer(X))),
         lambda: nn.Sequential(functools.partial(max, {"params": {"w": X}})),
     ],
 )
-def test_floating_arrays_that_would_never_be_trained_or_saved_are_refused(make):
+def test_arrays_that_would_never_be_trained_or_saved_are_refused(make):
     with pytest.raises(ex.ConfigError, match=r"ex\.param\(\).*ex\.buffer\(\).*ex\.skip\(\)"):
         make()
 
@@ -155,6 +156,14 @@ def test_a_foreign_layer_that_changes_itself_must_say_so():
     assert ex.apply(Saved(Layer(X)), True, method=double)[1].item.w.tolist() == [2, 4]
     with pytest.raises(ex.ConfigError, match=r"Saved\.item\.w was changed in place"):
         ex.apply(Saved(Layer(X)), False, method=double)
+
+
+def test_a_foreign_layer_may_keep_a_key(tmp_path):
+    def draw(model):
+        ex.update_buffer(model, "item", Layer(jax.random.fold_in(model.item.w, 1)))
+
+    ex.save(ex.apply(Saved(Layer(KEY)), method=draw)[1], tmp_path / "file")
+    assert ex.load(Saved(Layer(KEY)), tmp_path / "file").item.w == jax.random.fold_in(KEY, 1)
 
 
 def test_a_foreign_layer_at_two_places_is_refused():

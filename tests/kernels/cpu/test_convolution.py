@@ -6,7 +6,7 @@ import pytest
 from embrax import nn
 from embrax.kernels.cpu import convolution
 from embrax.kernels.window import Window
-from embrax.nn.functional.convolve import convolve, plain
+from embrax.nn.functional.convolution import convolve, xla_convolve
 from tests.kernels.forms import assert_same_derivatives, lowered, normal
 
 STRIDED = Window((2, 3), (3, 2), (2, 1), (1, 2), ((1, 1), (0, 1)))
@@ -27,7 +27,9 @@ CROPPED = Window((2,), (2,), (1,), (1,), ((-1, 2),))
 def test_tuned_form_equals_the_plain_one_with_a_large_mean(x64, input, weight, window, spacing):
     input = normal(*input)
     input[0] += 1000
-    forms = (partial(form, window=window, spacing=spacing, groups=2) for form in (convolve, plain))
+    forms = (
+        partial(form, window=window, spacing=spacing, groups=2) for form in (convolve, xla_convolve)
+    )
     assert_same_derivatives(*forms, input, normal(*weight))
 
 
@@ -37,7 +39,7 @@ def test_nan_reaches_the_windows_of_its_own_group_only(x64, per_group):
     input[0, 0, 1, 1] = np.nan
     # XLA's own grouped convolution is no reference: in float64 it carries NaN into other groups.
     groups = zip(np.split(input, 2, 1), np.split(weight, 2), strict=True)
-    expected = np.concatenate([plain(*group, STRIDED, (1, 1), 1) for group in groups], 1)
+    expected = np.concatenate([xla_convolve(*group, STRIDED, (1, 1), 1) for group in groups], 1)
     assert np.isnan(expected).sum((0, 2, 3)).tolist() == [2, 0]
     np.testing.assert_allclose(convolve(input, weight, STRIDED, (1, 1), 2), expected, atol=1e-12)
 

@@ -99,7 +99,8 @@ class Cell:
                 f"{value.shape}. A buffer keeps its shape. To run a stack of layers, pass it to "
                 "ex.scan or ex.vmap as an argument, or use nn.Stack."
             )
-        value = value.astype(self.buffers[path].dtype)
+        if value.dtype != self.buffers[path].dtype or getattr(value, "weak_type", False):
+            value = value.astype(self.buffers[path].dtype)
         frame.values[path] = frame.written[path] = value
 
 

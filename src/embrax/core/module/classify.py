@@ -78,7 +78,7 @@ def _store(value: Any, role: Role, place: str, depth: int) -> Any:
 
 
 def _is_tensor(value: Any) -> bool:
-    return is_array(value) or isinstance(value, Placeholder)
+    return is_array(value) or isinstance(value, Placeholder | jax.ShapeDtypeStruct)
 
 
 def _taken_apart(value: Any, place: str) -> Foreign | None:
@@ -228,7 +228,7 @@ def _require_nothing_hidden(value: Any, role: Role, place: str) -> None:
     what = f"{place} holds a {type(holder).__name__}"
     if role.kind == "unmarked" and any(map(is_array, jax.tree.leaves(holder))):
         raise ConfigError(
-            f"{what} with floating arrays, which would never be trained or saved. Hold it in a "
+            f"{what} with arrays, which would never be trained or saved. Hold it in a "
             f"field of an ex.Module, not in a function or a container such as nn.Sequential. "
             f"{_MARKS}"
         )

@@ -30,13 +30,15 @@ def hidden_modules(value: Any, seen: set[int], depth: int = 0) -> Iterator[Node]
 
 def is_floating_data(value: Any) -> bool:
     """Whether it is any library's floating array. A NumPy scalar is a number like Python's."""
-    if isinstance(value, type | np.generic) or not hasattr(type(value), "shape"):
+    if isinstance(value, type | np.generic | jax.ShapeDtypeStruct) or not hasattr(
+        type(value), "shape"
+    ):
         return False
     return any(word in str(getattr(value, "dtype", "")) for word in ("float", "complex"))
 
 
 def holder_of_arrays(value: Any) -> Any | None:
-    """The outermost object in a static value that holds floating arrays.
+    """The outermost object in a static value that holds floating arrays, or is a layer with any.
 
     What a function closes over is a constant, unless it is a layer or Linen's variables.
     """
@@ -52,7 +54,8 @@ def holder_of_arrays(value: Any) -> Any | None:
                 holder = None
             elif holder is None and _is_layer(item):
                 holder = item
-            if not is_floating_data(item):
+            is_layer_state = isinstance(item, jax.Array) and _is_layer(holder)
+            if not is_floating_data(item) and not is_layer_state:
                 following += [(inner, holder) for inner in _held_by(item)]
             elif holder is not None:
                 return holder

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.numerics.precision import for_products, stretched
+from embrax.kernels import select
 from embrax.kernels.window import Ints, Pairs, Window, sizes_of, spread
-from embrax.nn.functional.convolve import convolve
 from embrax.nn.functional.padding import pad_axes
 from embrax.nn.functional.patches import fold, unfold
 from embrax.nn.functional.spatial import Size, as_sizes, spatial_axes
@@ -276,3 +276,24 @@ def conv_tbc(input: Array, weight: Array, bias: Array, pad: int = 0) -> Array:
             f"but got {input.shape} and {weight.shape}."
         )
     return conv1d(input.swapaxes(0, 1), weight.T, bias, 1, pad, channels_last=True).swapaxes(0, 1)
+
+
+def convolve(input: Array, weight: Array, window: Window, spacing: Ints, groups: int) -> Array:
+    """Slides `weight` over a batch whose values stand `spacing` apart, with zeros between."""
+    if groups == 1:
+        return xla_convolve(input, weight, window, spacing, groups)
+    return select.grouped_convolution(xla_convolve, input, weight, window, spacing, groups)  # type: ignore[no-any-return]
+
+
+def xla_convolve(input: Array, weight: Array, window: Window, spacing: Ints, groups: int) -> Array:
+    order = (0, window.channel_axis, *window.axes)
+    return lax.conv_general_dilated(
+        input,
+        weight,
+        window.stride,
+        window.padding,
+        spacing,
+        window.dilation,
+        lax.ConvDimensionNumbers(order, tuple(range(weight.ndim)), order),
+        groups,
+    )

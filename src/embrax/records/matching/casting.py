@@ -17,9 +17,9 @@ def cast_checked(values: HostArray, dtype: np.dtype[Any], what: str, fix: str) -
         result = values.astype(dtype)
         if np.can_cast(values.dtype, dtype) and dtype.itemsize > values.dtype.itemsize:
             return result
-        if jnp.issubdtype(dtype, jnp.inexact) and values.dtype.kind not in "iu":
-            lost, fault = np.isfinite(values) & ~np.isfinite(result), "overflows"
-        else:
+        lost, fault = np.isfinite(values) & ~np.isfinite(result), "overflows"
+        is_whole = values.dtype.kind in "iu" or not jnp.issubdtype(dtype, jnp.inexact)
+        if is_whole and not lost.any():
             lost, fault = result != values, "does not fit"
     if lost.any():
         raise RecordError(f"{what} holds the value {values[lost][0]}, which {fault} {dtype}. {fix}")
