@@ -148,6 +148,53 @@ def test_a_second_call_keeps_the_first_adapters_training():
         nn.add_lora(model)
 
 
+def bert():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 4}
+    return ex.models.Bert(**sizes, head="sequence", num_labels=3)
+
+
+def beside_adapters(model):
+    return [path for path in ex.trainable(model) if ".lora_" not in path]
+
+
+@pytest.mark.parametrize("patterns", [(), ("*.query",)], ids=["all", "query"])
+@pytest.mark.parametrize("prepare", [lambda x: x, nn.quantize], ids=["plain", "quantised"])
+@pytest.mark.parametrize("fill", [lambda x: x, lambda x: x.init(KEY)], ids=["lazy", "filled"])
+def test_a_classifier_trains_in_full_beside_the_adapters(fill, prepare, patterns):
+    model = nn.add_lora(prepare(fill(bert())), *patterns).init(KEY)
+    assert beside_adapters(model) == ["classifier.weight", "classifier.bias"]
+    np.testing.assert_allclose(
+        model.classifier.weight, bert().init(KEY).classifier.weight, atol=1e-3
+    )
+
+
+def test_a_classifier_that_was_frozen_is_like_any_other_layer():
+    model = nn.add_lora(ex.freeze(bert(), "classifier"))
+    assert isinstance(model.classifier, nn.LoRA)
+    assert beside_adapters(model) == []
+
+
+def test_a_new_layer_beside_loaded_ones_trains_also_after_a_second_call():
+    model = ex.replace(mlp().init(KEY), {"3": nn.Linear(4, 5)})
+    model = nn.add_lora(model, "0").init(KEY)
+    assert beside_adapters(model) == ["3.weight", "3.bias"]
+    assert beside_adapters(nn.add_lora(model, "2")) == ["3.weight", "3.bias"]
+
+
+def test_a_part_that_had_no_adapters_is_frozen_by_the_second_call():
+    other = nn.quantize(nn.Sequential(nn.Linear(2, 2, bias=False), nn.LayerNorm(2)))
+    model = nn.add_lora(nn.Sequential(nn.add_lora(mlp()), other), "1.0")
+    assert beside_adapters(model) == []
+
+
+def test_without_lora_gives_the_base_with_its_ties():
+    base = ex.tie(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "1", to="0").init(KEY)
+    again = nn.without_lora(trained(nn.add_lora(base).init(KEY)))
+    assert jax.tree.structure(ex.unfreeze(again)) == jax.tree.structure(base)
+    assert again[1].weight is base[0].weight
+
+
 def test_mistakes_are_refused():
     class Squared(nn.Linear):
         def __call__(self, input):

@@ -12,9 +12,10 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import Placement, available_dtype, is_half, widen
 from embrax.core.checks import require_module, require_positive
-from embrax.core.edit.edit import freeze, replace, set_frozen
+from embrax.core.edit.edit import freeze, replace, set_frozen, unfreeze
 from embrax.core.edit.query import require_initialized
-from embrax.core.errors import ConfigError, warn
+from embrax.core.edit.submodules import map_modules
+from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder, lazy
 from embrax.core.module.base import Module, WritesInit
 from embrax.core.module.fields import param
@@ -31,14 +32,14 @@ from embrax.core.node import (
     ties,
     with_layout,
 )
-from embrax.core.paths import join, select
+from embrax.core.paths import is_under, join, select
 from embrax.nn import init
 from embrax.nn.dropout import Dropout
 from embrax.nn.functional.affine import linear
 from embrax.nn.linear import Linear
 from embrax.nn.quantized import QuantizedLinear, dequantize, require_plain_linear
 
-__all__ = ["LoRA", "add_lora", "merge_lora"]
+__all__ = ["LoRA", "add_lora", "merge_lora", "without_lora"]
 
 
 class LoRA(Module, metaclass=WritesInit):
@@ -62,6 +63,8 @@ class LoRA(Module, metaclass=WritesInit):
     dropout: Dropout
     rank: int
     alpha: float
+    _notes: str | None = None
+    """What `load_adapter` read and has no use for, which `save_adapter` writes back."""
 
     def __init__(
         self,
@@ -128,9 +131,10 @@ def add_lora(
     dropout: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> N:
-    """A copy with a `LoRA` around each matching `Linear`, and all but adapters frozen.
+    """A copy with a `LoRA` around each matching `Linear`, and the rest of the model frozen.
 
-    No pattern means every `Linear`. The adapters are lazy, so call `init` next.
+    No pattern means every `Linear`. The adapters are lazy, so call `init` next. A pretrained
+    model's classifier, and any layer that is still lazy beside loaded ones, train in full instead.
 
     >>> import embrax as ex
     >>> model = ex.nn.Sequential(Linear(4, 4), Linear(4, 2))
@@ -141,31 +145,97 @@ def add_lora(
     adapted = {join(path, "base_layer") for path in _paths_of(model, LoRA)}
     free = [path for path in _paths_of(model, Linear | QuantizedLinear) if path not in adapted]
     what = f"Linear of {type(model).__name__} that has no adapter"
-    chosen = set(select(free, patterns, what) if patterns else free)
-    if not chosen:
+    matched = select(free, patterns, what) if patterns else free
+    if not matched:
         raise ConfigError(f"There is no {what}.")
-    rest = [x for x in leaves(model) if x.kind != "constant" and not isinstance(x.owner, LoRA)]
-    unfilled = [x.path for x in rest if isinstance(x.value, Placeholder)]
-    if 0 < len(unfilled) < len(rest):
-        warn(
-            f"add_lora freezes {unfilled[0]}, which is still lazy, so it would stay random. "
-            "To train it, add that layer after the adapters. To keep it, fill it first."
-        )
+
+    model, new = with_new_layers(model)
+    in_full = {x.path.rpartition(".")[0] for x in leaves(model) if x.path in new}
+    named = (x for x in matched if x not in in_full or any(is_under(x, p) for p in patterns))
+    chosen = set(named) or set(matched)
+    # After an earlier call, whatever trains beside its adapters is meant to.
+    if not (adapted and _are_frozen(model, chosen)):
+        model = set_frozen(model, {x.path for x in _base_leaves(model)} - new, True)
+    settings = {"rank": rank, "alpha": alpha, "dropout": dropout, "dtype": dtype}
+    return with_adapters(model, dict.fromkeys(chosen, settings))
+
+
+def _base_leaves(model: Node) -> list[Leaf]:
+    return [x for x in leaves(model) if x.kind != "constant" and not isinstance(x.owner, LoRA)]
+
+
+def _are_frozen(model: Node, layers: Collection[str]) -> bool:
+    """A quantised layer may have no parameter, so the nearest module with some speaks for it."""
+
+    def upwards(path: str) -> list[str]:
+        parts = path.split(".")
+        return [".".join(parts[:end]) for end in range(len(parts), -1, -1)]
+
+    has_frozen: dict[str, bool] = {}
+    for leaf in (x for x in _base_leaves(model) if x.kind == "param"):
+        has_frozen |= {x: has_frozen.get(x, False) or leaf.frozen for x in upwards(leaf.path)}
+    return all(next((has_frozen[x] for x in upwards(k) if x in has_frozen), True) for k in layers)
+
+
+def classifiers_of(model: Node) -> tuple[str, ...]:
+    """The paths of the pretrained models' classifiers, each with a dot at its end."""
+    found = ((path, getattr(type(node), "classifiers", ())) for path, node in modules(model))
+    return tuple(
+        f"{join(path, x)}." for path, names in found if type(names) is tuple for x in names
+    )
+
+
+def with_new_layers(model: N, known: Collection[str] = ()) -> tuple[N, set[str]]:
+    """The arrays that may be random, and so must train, and the model with those not quantised."""
+
+    def find(model: Node) -> list[Leaf]:
+        rest, heads = _base_leaves(model), classifiers_of(model)
+        lazy = {x.path for x in rest if isinstance(x.value, Placeholder)}
+        lazy = lazy if len(lazy) < len(rest) else set()  # A wholly lazy model is yet to be loaded.
+        new = (x for x in rest if x.path in lazy or x.path.startswith(heads))
+        return [x for x in new if x.path not in known]
+
+    if not any(x.trainable for x in _base_leaves(model)):
+        return model, set()
+    small = {x.path.rpartition(".")[0] for x in find(model) if isinstance(x.owner, QuantizedLinear)}
+    if small:
+        model = map_modules(model, lambda path, x: unfreeze(dequantize(x)) if path in small else x)
+    return model, {x.path for x in find(model) if not x.frozen}
+
+
+def with_adapters(
+    model: N, settings: Mapping[str, Mapping[str, Any]], notes: str | None = None
+) -> N:
+    """A copy with a `LoRA` of these arguments at each path. Frozen flags stay as they are."""
 
     def wrap(path: str, node: Any) -> Node:
-        if path not in chosen or not isinstance(node, Linear | QuantizedLinear):
+        if path not in settings:
             return node  # type: ignore[no-any-return]
         try:
-            return LoRA(node, rank, alpha, dropout, dtype=dtype).train(node.training)
+            layer = LoRA(node, **settings[path])
         except ConfigError as error:
             raise ConfigError(f"Cannot adapt {path or 'the model'}: {error}") from None
+        return replace(layer, {"base_layer": node, "_notes": notes}).train(node.training)
 
-    moves = {
-        join(path, name): join(path, "base_layer", name)
-        for path in chosen
-        for name in ("weight", "bias")
-    }
-    return _swap(set_frozen(model, {x.path for x in rest}, True), wrap, moves, ())
+    return _swap(model, wrap, _moves_into_adapters(settings), ())
+
+
+def notes_of(layer: LoRA) -> str | None:
+    return layer._notes
+
+
+def without_lora(model: N) -> N:
+    """The base model, which shares its arrays with `model`."""
+    require_module("nn.without_lora", model)
+    moves = {new: old for old, new in _moves_into_adapters(_paths_of(model, LoRA)).items()}
+    own = {x.path for x in leaves(model) if isinstance(x.owner, LoRA)}
+    gone = own | {alias for alias, source in ties(model).items() if source in own}
+    return _swap(model, lambda _, x: x.base_layer if isinstance(x, LoRA) else x, moves, gone)
+
+
+def _moves_into_adapters(paths: Collection[str]) -> dict[str, str]:
+    names = "weight", "bias"
+    return {join(path, x): join(path, "base_layer", x) for path in paths for x in names}
 
 
 def merge_lora(model: N, *, dtype: DTypeLike | None = None) -> N:

@@ -5,6 +5,7 @@ import functools
 import inspect
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -84,6 +85,18 @@ def _part(bits: int, index: int, weight: Array) -> Any:
     return pack(weight, bits)[index]
 
 
+def _rounded(bits: int, weight: Array) -> Array:
+    return expand(pack(weight, bits), weight.shape[1])
+
+
+def _expanded(layer: QuantizedLinear) -> Any:
+    if not isinstance(codes := layer.codes, Placeholder):
+        # XLA's CPU backend deadlocks when much work on sharded arrays is queued.
+        return jax.block_until_ready(layer.weight)
+    weight = dataclasses.replace(codes, steps=codes.steps[:-1], drawn_as=("", ""))
+    return weight.then(functools.partial(_rounded, layer.bits)).then(layer.scale.dtype)
+
+
 def require_plain_linear(user: str, layer: Any) -> None:
     if isinstance(layer, Unsized):
         raise ConfigError(
@@ -133,7 +146,7 @@ def dequantize(model: N) -> N:
         if not isinstance(layer, QuantizedLinear):
             return layer
         plain = Linear(layer.in_features, layer.out_features)
-        plain = replace(plain, {"weight": layer.weight, "bias": layer.bias})
+        plain = replace(plain, {"weight": _expanded(layer), "bias": layer.bias})
         return freeze(plain, "weight", *layout_of(layer).frozen & {"bias"}).train(layer.training)
 
     return map_modules(model, visit)

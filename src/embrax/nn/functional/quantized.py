@@ -36,9 +36,11 @@ def _level(code: Any) -> Any:
     return t * (0.7 + 0.3 * t * t)
 
 
+LEVELS = _level(np.arange(16, dtype=np.float32))
+
+
 def _nearest(x: Array) -> Array:
-    levels = _level(np.arange(16, dtype=np.float32))
-    edges = (levels[1:] + levels[:-1]) / 2
+    edges = (LEVELS[1:] + LEVELS[:-1]) / 2
     codes: Array = functools.reduce(jnp.add, [(x > edge).astype(jnp.uint8) for edge in edges])
     return codes
 

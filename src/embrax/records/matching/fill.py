@@ -28,7 +28,7 @@ def fill(plan: Plan[N], source: Source, progress: bool) -> N:
         # JAX's default device and 64-bit mode are per thread, so arrays are placed from this one.
         while len(pending) > keep:
             leaf, fetched = pending.popleft()
-            values[leaf.path] = _place(fetched.result(), leaf)
+            values[leaf.path] = place(fetched.result(), leaf)
 
     shown = tqdm(plan.fills, "Loading", unit="tensor", leave=False, disable=not progress)
     with ThreadPoolExecutor(_READERS) as pool, shown:
@@ -36,14 +36,14 @@ def fill(plan: Plan[N], source: Source, progress: bool) -> N:
             dtype = available_dtype(leaf.value.dtype)
             if not reads:
                 if isinstance(leaf.value, Placeholder):
-                    values[leaf.path] = _place(np.zeros(leaf.value.shape, dtype), leaf)
+                    values[leaf.path] = place(np.zeros(leaf.value.shape, dtype), leaf)
             elif (tracer := source.traced(reads[0].key)) is not None:
                 values[leaf.path] = (tracer.T if reads[0].transposed else tracer).astype(dtype)
             elif source.is_thread_safe and leaf.value.size * dtype.itemsize >= BLOCK_BYTES:
                 pending.append((leaf, pool.submit(_fetch, source, reads, dtype)))
                 settle(keep=_READERS)
             else:
-                values[leaf.path] = _place(_fetch(source, reads, dtype), leaf)
+                values[leaf.path] = place(_fetch(source, reads, dtype), leaf)
         settle(keep=0)
     return set_leaves(plan.model, values)
 
@@ -89,7 +89,7 @@ def _placement(value: Any) -> Placement:
     return getattr(value, "sharding", None)
 
 
-def _place(array: HostArray, leaf: Leaf) -> jax.Array:
+def place(array: HostArray, leaf: Leaf) -> jax.Array:
     placement = _placement(leaf.value)
     try:
         if getattr(placement, "is_fully_addressable", True):
