@@ -45,7 +45,7 @@ def recurrent(model, batch):
 
 MODELS = {
     "gpt2": (lambda: gpt2(0.0), lambda m, b: m.loss(b), IDS),
-    "padded gpt2": (lambda: gpt2(0.1), lambda m, b: m.loss(b[0], None, b[1]), (IDS, REAL)),
+    "padded gpt2": (lambda: gpt2(0.1), lambda m, b: m.loss(b[0], attention_mask=b[1]), (IDS, REAL)),
     "encoder": (encoder, lambda m, b: distance(m(b[0], src_key_padding_mask=~b[1])), (ROWS, REAL)),
     "convolutions": (convolutions, lambda m, b: distance(m(b)), IMAGES),
     "lstm": (lambda: nn.LSTM(32, 48, 2, batch_first=True, proj_size=16), recurrent, (ROWS, REAL)),

@@ -109,7 +109,7 @@ def test_a_finished_row_is_filled_with_the_end_token(model):
     rows = [greedy(row, 8) for row in IDS]
     eos = next(row[i] for row in rows for i in range(7) if row[i] != row[i + 1])
     expected = [[eos if eos in row[:i] else row[i] for i in range(8)] for row in rows]
-    ending = ex.replace(model, {"eos_token_id": eos})
+    ending = ex.replace(model, {"generation_config": {"eos_token_id": eos}})
     assert np.asarray(ending.generate(IDS, 8))[:, 5:].tolist() == expected != rows
 
 
@@ -137,7 +137,7 @@ def test_adapters_on_the_tied_head_reach_the_loss(model):
         (lambda m: m(np.zeros((1, 3))), ex.ShapeError, "must be integers"),
         (lambda m: m(IDS, MASK[:, 1:]), ex.ShapeError, "attention_mask must have"),
         (lambda m: m(IDS, (1 - MASK) * -1e9), ex.ShapeError, "1 at tokens and 0 at padding"),
-        (lambda m: m.loss(IDS, IDS[:, 1:]), ex.ShapeError, "one shape"),
+        (lambda m: m.loss(IDS, labels=IDS[:, 1:]), ex.ShapeError, "one shape"),
         (lambda m: m.generate(IDS, 12), ex.ShapeError, "exceed the model's 16 positions"),
         (lambda m: m.generate([11], 1), ex.ShapeError, "from 0 to 10, but got 11"),
         (lambda m: m.generate(IDS, 1, attention_mask=0 * MASK), ex.ShapeError, "all padding"),
@@ -202,4 +202,4 @@ def test_rows_of_different_lengths_are_refused_with_the_fix(model):
 
 def test_labels_do_not_wrap_to_32_bits(model):
     with pytest.raises(ex.ShapeError, match="must fit 32 bits"):
-        model.loss(PADDED, PADDED + 2**32, MASK)
+        model.loss(PADDED, labels=PADDED + 2**32, attention_mask=MASK)

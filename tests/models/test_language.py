@@ -46,14 +46,6 @@ def test_a_cache_gives_the_logits_of_the_whole_text(name):
     assert np.isnan(run(model, IDS[:, :4], mask[:, 8:], cache=cache)[0]).all()
 
 
-def test_bare_caches_give_the_same_features():
-    model, mask = built("gpt2"), np.ones((4, 12), bool)
-    extend = jax.jit(GPT2.extend)
-    first, caches = extend(model, IDS[:, :6], mask, model.empty_caches(4, 12), 0)
-    both = np.concatenate([first, extend(model, IDS[:, 6:], mask, caches, 6)[0]], 1)
-    close(both, jax.jit(GPT2.features)(model, IDS))
-
-
 @BOTH
 def test_packed_documents_are_as_if_alone(name):
     model, segments = built(name), np.tile(np.repeat([7, 3, 7], 4), (4, 1))
@@ -107,23 +99,13 @@ def test_generation_under_jit_and_on_shards_gives_the_same_tokens():
     np.testing.assert_array_equal(ex.Sharded(tensor=2).place(model).generate(IDS, 5), expected)
 
 
-def test_a_subclass_that_knows_no_cache_still_generates():
-    class Wrapped(GPT2):
-        def __call__(self, input_ids):
-            return {"logits": super().__call__(input_ids)}
-
-    model = ex.load_record(Wrapped(24, 300, 16, 2, 4), ex.to_record(built("gpt2")))
-    np.testing.assert_array_equal(model.generate(IDS, 3), built("gpt2").generate(IDS, 3))
-
-
 def test_a_generation_config_is_honoured_or_refused():
     def configured(**config):
         return ex.replace(built("llama"), {"generation_config": config})
 
     with pytest.raises(ex.ConfigError, match="num_beams"):
         configured(num_beams=4).generate(IDS)
-    with pytest.warns(ex.EmbraxWarning, match="asks for sampling"):
-        assert configured(do_sample=True, max_length=15).generate(IDS).shape == (4, 15)
+    assert configured(max_length=15).generate(IDS).shape == (4, 15)
     with pytest.raises(ex.ShapeError, match="exceed the model's 300 positions"):
         built("llama").generate(IDS, 289)
     with pytest.raises(ex.ConfigError, match="empty_cache"):

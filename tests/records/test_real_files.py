@@ -78,10 +78,10 @@ def test_stop_tokens_and_the_name_of_the_weights_are_read_as_transformers_reads_
         return ex.models.GPT2.from_pretrained(folder_of(tmp_path, **config))
 
     first = int(GPT.generate([[1]], 1)[0, 1])
-    assert load().eos_token_id == 50256
+    assert load().generation_config["eos_token_id"] == 50256
     assert load(eos_token_id=[7, first]).generate([[1]], 3).tolist() == [[1, first, 7, 7]]
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 3}')
-    assert load(eos_token_id=5).eos_token_id == 3
+    assert load(eos_token_id=5).generation_config["eos_token_id"] == 3
     other = ex.map_params(GPT, lambda _, x: x + 1)
     assert_close(
         load(name="b.safetensors", record=other, transformers_weights="b.safetensors"), other

@@ -49,7 +49,7 @@ def shows(text, name, arguments):
 @pytest.mark.parametrize("cls", CLASSES)
 def test_a_class_shows_the_arguments_of_its_constructor(cls):
     assert names(cls) == written_names(cls.__init__)
-    assert takes_any_keyword(cls) == (cls is nn.Identity)
+    assert takes_any_keyword(cls) == (cls in (nn.Identity, ex.models.GPT2))
     assert shows(help_text(cls), cls.__name__, names(cls))
 
 

@@ -3,7 +3,7 @@
 from embrax.models.auto import from_config, from_pretrained
 from embrax.models.bert import Bert, BertConfig
 from embrax.models.generation.decoder import generate
-from embrax.models.gpt2 import GPT2
+from embrax.models.gpt2 import GPT2, GPT2Config
 from embrax.models.hub.adapters import load_adapter, save_adapter
 from embrax.models.llama import Llama, LlamaConfig
 from embrax.models.resnet import ResNet
@@ -13,6 +13,7 @@ __all__ = [
     "GPT2",
     "Bert",
     "BertConfig",
+    "GPT2Config",
     "Llama",
     "LlamaConfig",
     "ResNet",

@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 import embrax as ex
 from embrax.models.bert import Bert
 from embrax.models.gpt2 import GPT2
-from embrax.models.hub.model import HubModel, load
+from embrax.models.hub.loading import build, load
+from embrax.models.hub.model import HubModel
 from embrax.models.hub.source import Pretrained
 from embrax.models.llama import Llama
 from embrax.models.resnet import ResNet
@@ -39,6 +40,7 @@ def from_pretrained(
     strategy: ex.Strategy | None = None,
     revision: str | None = None,
     num_labels: int | None = None,
+    adapter: bool | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Any:
@@ -47,16 +49,23 @@ def from_pretrained(
     Args:
         dtype: Of the weights. The default is float32, and `"auto"` takes the file's.
         strategy: Each tensor goes straight to its shards on this strategy's devices.
-        num_labels: Gives a new classifier, which is lazy until `model.init(key)`.
+        num_labels: Gives a classifier of that size: the file's if it fits, and else a new one,
+            which is lazy until `model.init(key)`.
+        adapter: Whether to apply an adapter that lies beside the weights.
         settings: Replace those of the file, as in `hidden_dropout_prob=0.0` or `head="token"`.
     """
     source = Pretrained(name_or_folder, revision)
-    return load(_class_of(source), source, dtype, device, strategy, num_labels, progress, settings)
+    options = dtype, device, strategy, num_labels, adapter, progress
+    return load(_class_of(source), source, settings, *options)
 
 
 def from_config(
-    name_or_folder: str | os.PathLike[str], *, revision: str | None = None, **settings: Any
+    name_or_folder: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    num_labels: int | None = None,
+    **settings: Any,
 ) -> Any:
     """The lazy model that a `config.json` describes, for `ex.estimate`, `init` or `ex.load`."""
     source = Pretrained(name_or_folder, revision)
-    return _class_of(source).from_source(source, None, **settings)
+    return build(_class_of(source), source, settings, num_labels)

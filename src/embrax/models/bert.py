@@ -1,7 +1,7 @@
 """BERT, and RoBERTa and XLM-RoBERTa, which differ from it in their positions and heads."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,19 +9,13 @@ from jax import Array
 import embrax as ex
 from embrax import nn
 from embrax.models import parts
+from embrax.models.hub.bert import BertFormat
 from embrax.models.hub.config import HubConfig
-from embrax.models.hub.model import HubModel, Reading, Writing
-from embrax.models.hub.source import Pretrained
+from embrax.models.hub.model import HubModel
 from embrax.models.tokens import alongside, check_tokens, require_room
 
-_NAMES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-_HEADS = {
-    "ForSequenceClassification": "sequence",
-    "ForTokenClassification": "token",
-    "ForQuestionAnswering": "question_answering",
-    "ForMaskedLM": "masked_lm",
-    "ForPreTraining": "masked_lm",
-}
+_TYPES = "bert", "roberta", "xlm-roberta"
+_HEADS = "sequence", "token", "question_answering", "masked_lm", None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,9 +43,9 @@ class BertConfig(HubConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parts.require_one_of("model_type", self.model_type, _NAMES)
+        parts.require_one_of("model_type", self.model_type, _TYPES)
         parts.require_one_of("hidden_act", self.hidden_act, parts.ACTIVATIONS)
-        parts.require_one_of("head", self.head, dict.fromkeys((*_HEADS.values(), None)))
+        parts.require_one_of("head", self.head, _HEADS)
         parts.require_divides(self, "num_attention_heads", "hidden_size")
         if self.model_type != "bert" and self.pad_token_id is None:
             raise ex.ConfigError("RoBERTa counts positions from its pad_token_id. Give one.")
@@ -81,10 +75,10 @@ class Embeddings(ex.Module):
         self.token_type_embeddings = parts.embedding(config.type_vocab_size, *sizes)
         self.LayerNorm, self.dropout = config.norm(), nn.Dropout(config.hidden_dropout_prob)
 
-    def __call__(self, input_ids: Array, token_type_ids: Array) -> Array:
-        pad, length = self.position_embeddings.padding_idx, input_ids.shape[-1]
-        first = 0 if pad is None else pad + 1
-        require_room(length, self.position_embeddings.weight.shape[0] - first)
+    def __call__(self, input_ids: Array, token_type_ids: Array, config: BertConfig) -> Array:
+        pad = None if config.model_type == "bert" else config.pad_token_id
+        rows = parts.rows_of(self.position_embeddings, config.max_position_embeddings)
+        require_room(length := input_ids.shape[-1], rows if pad is None else rows - pad - 1)
         if pad is None:
             positions = jnp.arange(length).reshape((1,) * (input_ids.ndim - 1) + (length,))
         else:
@@ -172,7 +166,9 @@ class Bert(HubModel):
     109482240
     """
 
-    model_types: ClassVar[tuple[str, ...]] = tuple(_NAMES)
+    hub_format = BertFormat()
+    config_type = BertConfig
+    model_types: ClassVar[tuple[str, ...]] = _TYPES
     classifiers: ClassVar[tuple[str, ...]] = ("classifier", "qa_outputs")
     tensor_rules: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("*.attention.self", "*.intermediate", "*.word_embeddings"), 0),
@@ -212,8 +208,8 @@ class Bert(HubModel):
             else:
                 self.lm_head = MaskedHead(config)
             if config.tie_word_embeddings:
-                words = f"{self._prefix}embeddings.word_embeddings.weight"
-                ex.tie(self, f"{self._masked_head}.decoder.weight", to=words)
+                words = f"{self.body_prefix}embeddings.word_embeddings.weight"
+                ex.tie(self, f"{self.masked_head_path}.decoder.weight", to=words)
         elif head == "question_answering":
             self.qa_outputs = config.linear(2)
         else:
@@ -224,11 +220,11 @@ class Bert(HubModel):
                 self.classifier = nn.Sequential(first | last)
 
     @property
-    def _prefix(self) -> str:
+    def body_prefix(self) -> str:
         return "bert." if self.bert else "roberta." if self.roberta else ""
 
     @property
-    def _masked_head(self) -> str:
+    def masked_head_path(self) -> str:
         return "cls.predictions" if self.config.model_type == "bert" else "lm_head"
 
     def features(
@@ -245,7 +241,8 @@ class Bert(HubModel):
             types if token_type_ids is None else alongside(ids, token_type_ids, "token_type_ids")
         )
         visible = None if mask is None else mask[..., None, None, :]
-        return body.encoder["layer"](body.embeddings(ids, types), visible)  # type: ignore[no-any-return]
+        x = body.embeddings(ids, types, self.config)
+        return body.encoder["layer"](x, visible)  # type: ignore[no-any-return]
 
     def pool(self, features: Array) -> Array:
         """transformers' `pooler_output`. Shapes: `(..., tokens, width) -> (..., width)`."""
@@ -266,45 +263,3 @@ class Bert(HubModel):
         for layer in (self.dropout, self.classifier, self.qa_outputs, self.lm_head, masked):
             x = x if layer is None else layer(x)
         return x
-
-    @classmethod
-    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
-        kind = source.require("model_type", *_NAMES)
-        source.require("position_embedding_type", "absolute", None)
-        source.require("is_decoder", False)
-        source.require("is_causal", None, False)
-        read = {} if kind == "bert" else {"pad_token_id": 1}
-        read |= {"vocab_size": 50265} if kind == "roberta" else {}
-        read |= source.fields(BertConfig) | {"num_labels": num_labels or source.num_labels()}
-        read["head"] = source.head(_HEADS, None, settings, num_labels and "sequence")
-        remat = settings.pop("remat", False)
-        return cls(BertConfig.of(source, read | settings), remat=remat)
-
-    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
-        keys, model = " ".join(source.tensors), self
-        if self.pooler is not None and "pooler.dense" not in keys:
-            model = ex.replace(model, {"pooler": None})
-        if self.config.head == "masked_lm" and "decoder.bias" not in keys:
-            model = ex.tie(
-                model, f"{self._masked_head}.decoder.bias", to=f"{self._masked_head}.bias"
-            )
-        rename = {
-            r"^(bert\.|roberta\.)?(?=embeddings\.|encoder\.|pooler\.)": self._prefix,
-            r"Norm\.gamma$": "Norm.weight",
-            r"Norm\.beta$": "Norm.bias",
-        }
-        heads = "classifier", "qa_outputs", "cls", "lm_head"
-        unused = [rf"^{name}\." for name in heads if getattr(self, name) is None]
-        unused += [r"pooler\."] * ((self.bert or self.roberta or self).pooler is None)
-        unused += [r"embeddings\.(position|token_type)_ids$", r"^cls\.seq_relationship"]
-        return model, Reading(rename, "|".join(unused))
-
-    def for_writing(self) -> Writing:
-        params, head = ex.params(self), self.config.head
-        words = params[f"{self._prefix}embeddings.word_embeddings.weight"]
-        is_tied = f"{self._masked_head}.decoder.weight" not in params
-        config = self.config.changed({"vocab_size": words.shape[0], "tie_word_embeddings": is_tied})
-        last = params.get("classifier.out_proj.weight", params.get("classifier.weight"))
-        ending = next((end for end, x in _HEADS.items() if x == head), "Model")
-        labels = None if last is None else last.shape[0]
-        return Writing(config.to_json(_NAMES[config.model_type] + ending, labels))

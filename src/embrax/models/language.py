@@ -1,7 +1,7 @@
 """What every model does that predicts the next token: its logits, its loss, and generation."""
 
-import contextlib
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
@@ -14,22 +14,27 @@ import embrax as ex
 from embrax import nn
 from embrax.models.generation.decoder import generate
 from embrax.models.hub.model import HubModel
-from embrax.models.tokens import alongside, check_tokens, documents_of, positions_of, require_room
+from embrax.models.next_token import IGNORED, loss_of_head, loss_of_logits
+from embrax.models.tokens import (
+    alongside,
+    check_tokens,
+    documents_of,
+    is_traced,
+    latest_token,
+    positions_of,
+    require_method,
+    require_room,
+)
 from embrax.nn import functional as F
 
 Caches: TypeAlias = Sequence[nn.KVCache]
 
 
-class Layout(NamedTuple):
+class Visibility(NamedTuple):
     """Which places of a batch hold tokens, and the document of each."""
 
     mask: Array | None = None
     documents: Array | None = None
-
-    @property
-    def visible(self) -> Array | None:
-        """The mask, for attention's scores."""
-        return None if self.mask is None else self.mask[..., None, None, :]
 
     def attend(
         self, query: Array, key: Array, value: Array, cache: nn.KVCache | None, **options: Any
@@ -37,8 +42,21 @@ class Layout(NamedTuple):
         """Causal attention within each document, and the cache with the new tokens."""
         if cache is not None:
             return cache.attend(query, key, value, self.mask, **options)
-        options |= {"is_causal": True, "enable_gqa": True, "segment_ids": self.documents}
-        return F.scaled_dot_product_attention(query, key, value, self.visible, **options), None
+        (mask, documents), order = self, None
+        if mask is not None and (options.get("window") or np.inf) < mask.shape[-1]:
+            # A window counts tokens and the kernels count places, so the padding goes to the end.
+            order = jnp.argsort(~mask, axis=-1, stable=True)
+            query, key, value = (_in_order(x, order) for x in (query, key, value))
+            mask = jnp.take_along_axis(mask, order, -1)
+            documents = None if documents is None else jnp.take_along_axis(documents, order, -1)
+        visible = None if mask is None else mask[..., None, None, :]
+        options |= {"is_causal": True, "enable_gqa": True, "segment_ids": documents}
+        heads = F.scaled_dot_product_attention(query, key, value, visible, **options)
+        return heads if order is None else _in_order(heads, jnp.argsort(order, axis=-1)), None
+
+
+def _in_order(heads: Array, order: Array) -> Array:
+    return jnp.take_along_axis(heads, order[..., None, :, None], -2)
 
 
 def through_blocks(blocks: nn.Stack, x: Array, cache: Caches | None, *args: Any) -> Any:
@@ -56,7 +74,7 @@ def through_blocks(blocks: nn.Stack, x: Array, cache: Caches | None, *args: Any)
 class LanguageModel(HubModel):
     """Gives the logits of the next token at each position.
 
-    `attention_mask` is 1 at tokens and 0 at padding, which may be on either side: positions count
+    `attention_mask` is 1 at tokens and 0 at padding, which may be anywhere: positions count
     tokens only. In `segment_ids`, each run of one id is a document, which sees no other and
     counts its positions from 0. With `cache=`, from `empty_cache`, a call goes on from the tokens
     in it, and returns the new cache too.
@@ -71,13 +89,21 @@ class LanguageModel(HubModel):
         raise NotImplementedError
 
     def decode(
-        self, input_ids: Array, positions: Array, layout: Layout, cache: Caches | None
+        self, input_ids: Array, positions: Array, visibility: Visibility, cache: Caches | None
     ) -> tuple[Array, Any]:
         """The features of checked tokens, and the new cache."""
         raise NotImplementedError
 
     def next_token_layer(self) -> nn.Linear:
         raise NotImplementedError
+
+    def working_dtype(self) -> Any:
+        """That of the features: the widest that the layers give, whatever layers they are."""
+
+        def features(model: LanguageModel, zeros: Array) -> Array:
+            return model.decode(zeros, zeros, Visibility(), None)[0]
+
+        return jax.eval_shape(features, self.eval(), np.zeros((1, 1), np.int32)).dtype
 
     @overload
     def features(
@@ -102,20 +128,28 @@ class LanguageModel(HubModel):
         """What the head sees. Shapes: `(..., tokens) -> (..., tokens, width)`."""
         ids, mask = check_tokens(input_ids, attention_mask)
         length, documents = ids.shape[-1], None
+        if mask is not None:  # The id of padding need not be in the vocabulary.
+            ids = ids * mask
         if cache is not None:
             if segment_ids is not None or ids.ndim != 2:
                 raise ex.ShapeError(
                     "With a cache, input_ids must be (batch, tokens), with one document in each "
                     f"row and no segment_ids, but got shape {ids.shape}."
                 )
-            return self.decode(ids, cache[0].positions(length, mask), Layout(mask), cache)
-        if segment_ids is None:
-            require_room(length, self.max_positions)
+            positions = cache[0].positions(length, mask)
+        elif segment_ids is None:
             positions = jnp.arange(length) if mask is None else positions_of(mask)
         else:
-            documents = documents_of(alongside(ids, segment_ids, "segment_ids"))
+            documents = documents_of(alongside(ids, segment_ids, "segment_ids"), mask)
             positions = positions_of(jnp.ones(ids.shape, bool) if mask is None else mask, documents)
-        return self.decode(ids, positions, Layout(mask, documents), None)[0]
+        if not is_traced(positions):
+            require_room(np.asarray(positions).max(initial=0) + 1, self.max_positions)
+        elif documents is None and cache is None:
+            is_known = mask is not None and not is_traced(mask)
+            longest = np.asarray(mask).sum(-1).max(initial=0) if is_known else length
+            require_room(longest, self.max_positions)
+        x, cache = self.decode(ids, positions, Visibility(mask, documents), cache)
+        return x if cache is None else (x, cache)
 
     @overload
     def __call__(
@@ -139,18 +173,19 @@ class LanguageModel(HubModel):
     ) -> Any:
         given = {"segment_ids": segment_ids, "cache": cache}
         options: Any = {name: x for name, x in given.items() if x is not None}
+        if options:
+            require_method(self, "features", "The model", input_ids, attention_mask, **options)
+        if options and getattr(self, "score", None) is not None:
+            raise ex.ConfigError(
+                f"A classifier gives one answer for a whole row, so it takes no {min(options)}. "
+                "Give each text a row, or apply model.score to model.features(...) yourself."
+            )
+        if cache is not None:
+            self.next_token_layer()
         features = self.features(input_ids, attention_mask, **options)
         if cache is None:
             return self.logits(features, input_ids, attention_mask)
-        return self.next_token_layer()(features[0]), features[1]
-
-    def call_with_cache(self, input_ids: Array, attention_mask: Array, cache: Caches) -> Any:
-        """What `generate` calls. It passes over a subclass's methods if they take no cache."""
-        formal = (inspect.signature(x).parameters for x in (self.__call__, self.features))
-        if all("cache" in x or any(p.kind == p.VAR_KEYWORD for p in x.values()) for x in formal):
-            return self(input_ids, attention_mask, cache=cache)
-        features, cache = LanguageModel.features(self, input_ids, attention_mask, cache=cache)
-        return self.next_token_layer()(features), cache
+        return self.logits(features[0], input_ids, attention_mask), features[1]
 
     def logits(self, features: Array, input_ids: Array, attention_mask: Array | None) -> Array:
         return self.next_token_layer()(features)
@@ -159,9 +194,9 @@ class LanguageModel(HubModel):
     def loss(  # type: ignore[overload-overlap]
         self,
         input_ids: Array,
+        *,
         labels: Array | None = None,
         attention_mask: Array | None = None,
-        *,
         segment_ids: Array | None = None,
         reduction: Literal["weighted"],
     ) -> ex.Mean: ...
@@ -169,18 +204,18 @@ class LanguageModel(HubModel):
     def loss(
         self,
         input_ids: Array,
+        *,
         labels: Array | None = None,
         attention_mask: Array | None = None,
-        *,
         segment_ids: Array | None = None,
         reduction: str = "mean",
     ) -> Array: ...
     def loss(
         self,
         input_ids: Array,
+        *,
         labels: Array | None = None,
         attention_mask: Array | None = None,
-        *,
         segment_ids: Array | None = None,
         reduction: str = "mean",
     ) -> Array | ex.Mean:
@@ -197,28 +232,62 @@ class LanguageModel(HubModel):
                 "input_ids and labels must have one shape, with two tokens or more, "
                 f"but got {input_ids.shape} and {labels.shape}."
             )
-        target = labels[..., 1:]
-        if mask is not None:
-            target = jnp.where(mask[..., 1:] & mask[..., :-1], target.astype(jnp.int32), -100)
         # Nothing follows the last token. It is left in where that keeps a round length round.
         length = input_ids.shape[-1]
         spare = int(length % 8 == 0 and length <= self.max_positions)
-        end, options = length - 1 + spare, {}
+        end, options = length - 1 + spare, dict[str, Any]()
+        target, before = labels[..., 1:], None
+        if mask is not None:  # A token follows from the one before it, across any padding.
+            before = latest_token(mask)
+            is_counted = mask[..., 1:] & (before[..., :-1] >= 0)
+            target = jnp.where(is_counted, target.astype(jnp.int32), IGNORED)
         if segment_ids is not None:
-            ids = alongside(input_ids, segment_ids, "segment_ids")
-            target = jnp.where(ids[..., 1:] == ids[..., :-1], target.astype(jnp.int32), -100)
-            options["segment_ids"] = ids[..., :end]
+            segments = alongside(input_ids, segment_ids, "segment_ids")
+            ids = documents_of(segments, mask)
+            target = jnp.where(ids[..., 1:] == ids[..., :-1], target.astype(jnp.int32), IGNORED)
+            options["segment_ids"] = segments[..., :end]
         if spare:
             widths = [(0, 0)] * (target.ndim - 1) + [(0, 1)]
             pad: Any = jnp.pad if isinstance(target, jax.Array) else np.pad
-            target = pad(target.astype(jnp.int32), widths, constant_values=-100)
-        mask = None if mask is None else mask[..., :end]
-        x = self.features(input_ids[..., :end], mask, **options)
-        # Autocast makes the loss of a half-precision model float32.
-        with ex.autocast(x.dtype) if x.dtype.itemsize == 2 else contextlib.nullcontext():
-            loss = F.linear_cross_entropy(
-                x, head.weight, target, linear_bias=head.bias, reduction=reduction
+            target = pad(target.astype(jnp.int32), widths, constant_values=IGNORED)
+        inputs = input_ids[..., :end], None if mask is None else mask[..., :end]
+
+        def across_padding(x: Array) -> Array:
+            if before is None:
+                return x
+            return jnp.take_along_axis(x, jnp.maximum(before[..., :end, None], 0), -2)
+
+        if self._has_own_call():
+            logits = self._called_logits(*inputs, options)
+            loss = loss_of_logits(across_padding(logits), target, reduction)
+        else:
+            require_method(self, "features", "loss", *inputs, **options)
+            x = self.features(*inputs, **options)
+            if self._overriding("logits"):
+                loss = loss_of_logits(across_padding(self.logits(x, *inputs)), target, reduction)
+            else:
+                loss = loss_of_head(head, across_padding(x), target, reduction)
+        return loss[..., : length - 1] if reduction == "none" else loss  # type: ignore[no-any-return]
+
+    def _overriding(self, method: str) -> list[Any]:
+        """The versions of a method below the family's class, which is the one with the format."""
+        subclasses = itertools.takewhile(lambda x: "hub_format" not in vars(x), type(self).__mro__)
+        return [inspect.unwrap(vars(x)[method]) for x in subclasses if method in vars(x)]
+
+    def _has_own_call(self) -> bool:
+        """Whether a subclass's call gives other logits. One that calls `loss` is built on it."""
+        calls = self._overriding("__call__")
+        return bool(calls) and not any("loss" in call.__code__.co_names for call in calls)
+
+    def _called_logits(self, input_ids: Array, mask: Array | None, options: Any) -> Array:
+        inputs = (input_ids,) if mask is None else (input_ids, mask)
+        require_method(self, "__call__", "loss", *inputs, **options)
+        logits = self(*inputs, **options)
+        if getattr(logits, "shape", ())[:-1] != input_ids.shape:
+            raise ex.ConfigError(
+                f"loss takes the logits from {type(self).__name__}.__call__, which must give an "
+                "array (..., tokens, vocab_size). Give the method that returns more another name."
             )
-        return loss[..., : length - 1] if reduction == "none" else loss
+        return logits  # type: ignore[no-any-return]
 
     generate = generate

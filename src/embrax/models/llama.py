@@ -10,23 +10,13 @@ from jax import Array
 import embrax as ex
 from embrax import nn
 from embrax.models import parts
-from embrax.models.generation.settings import read_generation_config
 from embrax.models.hub.config import HubConfig
-from embrax.models.hub.model import Reading, Writing
-from embrax.models.hub.source import Pretrained
-from embrax.models.language import Caches, LanguageModel, Layout, through_blocks
-from embrax.models.rotary import Rotary, rotary
+from embrax.models.hub.llama import LlamaFormat
+from embrax.models.language import Caches, LanguageModel, Visibility, through_blocks
+from embrax.models.rotary import Rotary, rotary, with_base_of
 from embrax.models.tokens import check_tokens
 
-_HEADS = {"ForCausalLM": "causal_lm", "ForSequenceClassification": "sequence"}
-_QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"intermediate_size": 14336, "max_position_embeddings": 131072},
-    "qwen2": _QWEN | {"num_key_value_heads": 32},
-    "qwen3": _QWEN | {"num_key_value_heads": 32, "head_dim": 128},
-}
-_DEFAULTS["mistral"] |= {"num_key_value_heads": 8, "sliding_window": 4096}
+_TYPES = "llama", "mistral", "qwen2", "qwen3"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,9 +48,9 @@ class LlamaConfig(HubConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parts.require_one_of("model_type", self.model_type, _DEFAULTS)
+        parts.require_one_of("model_type", self.model_type, _TYPES)
         parts.require_one_of("hidden_act", self.hidden_act, parts.ACTIVATIONS)
-        parts.require_one_of("head", self.head, (*_HEADS.values(), None))
+        parts.require_one_of("head", self.head, ("causal_lm", "sequence", None))
         if self.num_key_value_heads:
             parts.require_divides(self, "num_key_value_heads", "num_attention_heads")
         for kind in self.layer_types or ():
@@ -68,6 +58,12 @@ class LlamaConfig(HubConfig):
         if len(self.windows) != self.num_hidden_layers:
             raise ex.ConfigError("layer_types must have an entry for each of num_hidden_layers.")
         _ = self.rotary
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        if "rope_parameters" in settings:
+            rope = with_base_of(self.rope_parameters, settings["rope_parameters"])
+            settings = {**settings, "rope_parameters": rope}
+        return super().changed(settings)
 
     @property
     def head_size(self) -> int:
@@ -119,14 +115,16 @@ class Attention(ex.Module):
             for _ in range(2)
         )
 
-    def __call__(self, x: Array, turns: Any, layout: Layout, cache: Any) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Array, turns: Any, visibility: Visibility, cache: Any
+    ) -> tuple[Array, Any]:
         query = parts.split_heads(self.q_proj(x), self.heads)
         key, value = (parts.split_heads(f(x), self.groups) for f in (self.k_proj, self.v_proj))
         if self.q_norm and self.k_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = _rotate(query, *turns), _rotate(key, *turns)
         options = parts.dropping(self, self.dropout)
-        heads, cache = layout.attend(query, key, value, cache, window=self.window, **options)
+        heads, cache = visibility.attend(query, key, value, cache, window=self.window, **options)
         return self.o_proj(parts.join_heads(heads)), cache
 
 
@@ -159,8 +157,8 @@ class Block(ex.Module):
         self.input_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
 
-    def __call__(self, x: Array, turns: Any, layout: Layout, cache: Any = None) -> Any:
-        attended, cache = self.self_attn(self.input_layernorm(x), turns, layout, cache)
+    def __call__(self, x: Array, turns: Any, visibility: Visibility, cache: Any = None) -> Any:
+        attended, cache = self.self_attn(self.input_layernorm(x), turns, visibility, cache)
         x += attended
         x += self.mlp(self.post_attention_layernorm(x))
         return x if cache is None else (x, cache)
@@ -171,8 +169,16 @@ class Decoder(ex.Module):
     layers: nn.Stack
     norm: nn.RMSNorm
 
-    def __call__(self, input_ids: Array, turns: Any, layout: Layout, cache: Caches | None) -> Any:
-        x, cache = through_blocks(self.layers, self.embed_tokens(input_ids), cache, turns, layout)
+    def __call__(
+        self,
+        input_ids: Array,
+        positions: Array,
+        rope: Rotary,
+        visibility: Visibility,
+        cache: Caches | None,
+    ) -> Any:
+        x = self.embed_tokens(input_ids)
+        x, cache = through_blocks(self.layers, x, cache, rope.turns(positions, x), visibility)
         return self.norm(x), cache
 
 
@@ -188,7 +194,9 @@ class Llama(LanguageModel):
     464531456
     """
 
-    model_types: ClassVar[tuple[str, ...]] = tuple(_DEFAULTS)
+    hub_format = LlamaFormat()
+    config_type = LlamaConfig
+    model_types: ClassVar[tuple[str, ...]] = _TYPES
     classifiers: ClassVar[tuple[str, ...]] = ("score",)
     tensor_rules: ClassVar[dict[str, int]] = {
         **dict.fromkeys(
@@ -223,31 +231,21 @@ class Llama(LanguageModel):
 
     @property
     def vocab_size(self) -> int:
-        return self.model.embed_tokens.weight.shape[0]
+        return parts.rows_of(self.model.embed_tokens, self.config.vocab_size)
 
     @property
     def max_positions(self) -> int:
         return self.config.rotary.context
 
     def empty_cache(self, batch_size: int, slots: int) -> Caches:
-        size, dtype = self.config.head_size, self.model.embed_tokens.weight.dtype
+        size, dtype = self.config.head_size, self.working_dtype()
         groups = (block.self_attn.groups for block in self.model.layers)
         return tuple(nn.KVCache.empty(batch_size, x, slots, size, dtype) for x in groups)
 
     def decode(
-        self, input_ids: Array, positions: Array, layout: Layout, cache: Caches | None
+        self, input_ids: Array, positions: Array, visibility: Visibility, cache: Caches | None
     ) -> Any:
-        frequencies, gain, _ = self.config.rotary
-        wide = jnp.promote_types(self.model.norm.weight.dtype, jnp.float32)  # type: ignore[union-attr]
-        places = jnp.expand_dims(
-            positions.astype(wide), (*range(input_ids.ndim - positions.ndim), -3, -1)
-        )
-        angles = places * jnp.broadcast_to(
-            frequencies.astype(wide), (*places.shape[:-1], len(frequencies))
-        )
-        return self.model(
-            input_ids, (gain * jnp.cos(angles), gain * jnp.sin(angles)), layout, cache
-        )
+        return self.model(input_ids, positions, self.config.rotary, visibility, cache)
 
     def next_token_layer(self) -> nn.Linear:
         if self.lm_head is None:
@@ -265,93 +263,3 @@ class Llama(LanguageModel):
         is_token = jnp.broadcast_to(is_token & (True if mask is None else mask), ids.shape)
         last = jnp.where(is_token, jnp.indices(ids.shape)[-1], 0).max(-1)
         return self.score(jnp.take_along_axis(features, last[..., None, None], -2)[..., 0, :])
-
-    @classmethod
-    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
-        kind = source.require("model_type", *_DEFAULTS)
-        source.require("is_causal", True, None)
-        source.require("rope_interleaved", False)
-        read = _DEFAULTS[kind] | source.fields(LlamaConfig) | _windows(source, kind)
-        # Only these families have these settings. transformers leaves them out of the others.
-        read["attention_bias"] = read.get("attention_bias", False) and kind in ("llama", "qwen3")
-        read["mlp_bias"] = read.get("mlp_bias", False) and kind == "llama"
-        read["rope_parameters"] = _rope_parameters(source)
-        head = source.head(_HEADS, "causal_lm", settings, num_labels and "sequence")
-        read |= {"head": head, "num_labels": num_labels or source.num_labels()}
-        remat = settings.pop("remat", False)
-        model = cls(LlamaConfig.of(source, read | settings, *_RESPELLED), remat=remat)
-        generation = read_generation_config(source, None if "qwen" in kind else 2)
-        return ex.replace(model, {"generation_config": generation}) if model.lm_head else model
-
-    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
-        rename = {r"^(embed_tokens|layers|norm)\.": r"model.\1."}
-        absent = [name for name in ("lm_head", "score") if getattr(self, name) is None]
-        return self, Reading(
-            rename, "|".join([r"rotary_emb\.inv_freq$", *(f"^{x}" for x in absent)])
-        )
-
-    def torch_name(self, path: str) -> str:
-        return path.removeprefix("model.") if self.config.head is None else path
-
-    def for_writing(self) -> Writing:
-        config, params = self.config, ex.params(self)
-        is_tied = (
-            config.tie_word_embeddings if self.lm_head is None else "lm_head.weight" not in params
-        )
-        config = config.changed({"vocab_size": self.vocab_size, "tie_word_embeddings": is_tied})
-        head = (
-            "ForCausalLM"
-            if self.lm_head
-            else "ForSequenceClassification"
-            if self.score
-            else "Model"
-        )
-        labels = self.score.weight.shape[0] if self.score else None
-        content = config.to_json(config.model_type.title() + head, labels)
-        return Writing(_in_both_spellings(config, content), self.generation_config)
-
-
-_RESPELLED = (
-    *("rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings"),
-    *("use_sliding_window", "max_window_layers"),
-)
-
-
-def _rope_parameters(source: Pretrained) -> dict[str, Any]:
-    """Older files have `rope_scaling`, with `rope_theta` beside it."""
-    inner = source.get("rope_scaling", dict, None) or source.get("rope_parameters", dict, None)
-    outer = {key: source.get(key, float, None) for key in ("rope_theta", "partial_rotary_factor")}
-    found = {key: x for key, x in outer.items() if x is not None} | (inner or {})
-    original = source.get("original_max_position_embeddings", int, None)
-    return found | ({"original_max_position_embeddings": original} if original else {})
-
-
-def _windows(source: Pretrained, kind: str) -> dict[str, Any]:
-    if kind == "llama":
-        source.require("sliding_window", None, source.get("max_position_embeddings", int, 2048))
-        return {"sliding_window": None, "layer_types": None}
-    if kind == "mistral":
-        return {}
-    if not source.get("use_sliding_window", bool, False):
-        return {"sliding_window": None, "layer_types": None}
-    first, depth = (
-        source.get("max_window_layers", int, 28),
-        source.get("num_hidden_layers", int, 32),
-    )
-    kinds = ["sliding_attention" if i >= first else "full_attention" for i in range(depth)]
-    window = source.get("sliding_window", int | None, 4096)
-    return {"sliding_window": window, "layer_types": source.config.get("layer_types") or kinds}
-
-
-def _in_both_spellings(config: LlamaConfig, content: dict[str, Any]) -> dict[str, Any]:
-    """So that transformers 4 and 5, and programs that read either's files, build the same model."""
-    rope = {"rope_theta": 10000.0, **(config.rope_parameters or {})}
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    scaling = None if rope["rope_type"] == "default" else rope
-    content |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"], "rope_scaling": scaling}
-    content["head_dim"] = config.head_size
-    content["num_key_value_heads"] = config.num_key_value_heads or config.num_attention_heads
-    if "qwen" in config.model_type:
-        content["use_sliding_window"] = any(config.windows)
-        content["layer_types"] = [f"{'sliding' if x else 'full'}_attention" for x in config.windows]
-    return {key: x for key, x in content.items() if key != "layer_types" or x is not None}

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 import embrax as ex
 from embrax import nn
 from embrax.nn import functional as F
+
+M = TypeVar("M", bound=ex.Module)
 
 
 def _quick_gelu(x: Array) -> Array:
@@ -56,16 +59,31 @@ def require_divides(config: Any, divisor: str, total: str) -> None:
         )
 
 
+def drawn_normal(layer: M, std: float) -> M:
+    """The layer as transformers starts it: with normal weights, and a bias of zero."""
+    draws = {"weight": nn.init.normal(std=std), "bias": nn.init.zeros()}
+    return ex.replace(layer, {k: ex.lazy(x.shape, draws[k]) for k, x in ex.params(layer).items()})
+
+
 def linear(inputs: int, outputs: int, std: float, bias: bool = True) -> nn.Linear:
-    """A `Linear` that starts as transformers' do: with normal weights, and a bias of zero."""
-    weight = ex.lazy((outputs, inputs), nn.init.normal(std=std))
-    zeros = ex.lazy((outputs,), nn.init.zeros()) if bias else None
-    return ex.replace(nn.Linear(inputs, outputs), {"weight": weight, "bias": zeros})
+    return drawn_normal(nn.Linear(inputs, outputs, bias), std)
+
+
+def _normal_but_padding(std: float, row: int, key: Array, shape: Any, dtype: Any) -> Array:
+    return jnp.asarray(nn.init.normal(std=std)(key, shape, dtype)).at[row].set(0)
 
 
 def embedding(rows: int, width: int, std: float, padding_idx: int | None = None) -> nn.Embedding:
-    weight = ex.lazy((rows, width), nn.init.normal(std=std))
-    return ex.replace(nn.Embedding(rows, width, padding_idx), {"weight": weight})
+    layer = nn.Embedding(rows, width, padding_idx)
+    if layer.padding_idx is None:
+        return drawn_normal(layer, std)
+    draw = functools.partial(_normal_but_padding, std, layer.padding_idx)
+    return ex.replace(layer, {"weight": ex.lazy((rows, width), draw)})
+
+
+def rows_of(table: ex.Module, configured: int) -> int:
+    """The size of an embedding, which may have grown, or be a layer of the user's own."""
+    return int(table.weight.shape[0]) if hasattr(table, "weight") else configured
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -1,15 +1,15 @@
 """Residual networks for images, with the keys of torchvision and timm."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 import embrax as ex
 from embrax import nn
-from embrax.models.hub.model import HubModel, Reading
-from embrax.models.hub.source import Pretrained
+from embrax.models.hub.model import HubModel
+from embrax.models.hub.resnet import ResNetFormat
 from embrax.nn import functional as F
 
 _BLOCKS = {
@@ -88,6 +88,7 @@ class ResNet(HubModel):
     11689512
     """
 
+    hub_format = ResNetFormat()
     model_types: ClassVar[tuple[str, ...]] = ("resnet",)
     classifiers: ClassVar[tuple[str, ...]] = ("fc",)
 
@@ -146,57 +147,3 @@ class ResNet(HubModel):
 
     def __call__(self, images: Array) -> Array:
         return self.fc(self.features(images))
-
-    @classmethod
-    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
-        """A ResNet of timm or transformers."""
-        is_timm = "architecture" in source.config
-        arguments = _read_timm(source) if is_timm else _read_transformers(source)
-        arguments["num_classes"] = num_labels or arguments["num_classes"]
-        return cls(**arguments | settings)
-
-    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
-        is_ours = any(key.endswith("conv1.weight") for key in source.tensors)
-        return self, Reading({} if is_ours else _transformers_rules(self))
-
-
-def _read_timm(source: Pretrained) -> dict[str, Any]:
-    name = source.require("architecture", *(f"resnet{depth}" for depth in _BLOCKS))
-    source.require("global_pool", "avg")
-    source.require("model_args", None, {})
-    return {
-        "depth": int(name.removeprefix("resnet")),
-        "num_classes": source.get("num_classes", int, 1000),
-        "in_channels": (source.get("pretrained_cfg", dict, {}).get("input_size") or [3])[0],
-    }
-
-
-def _read_transformers(source: Pretrained) -> dict[str, Any]:
-    source.get("model_type", str)
-    source.require("model_type", "resnet")
-    source.require("hidden_act", "relu")
-    source.require("downsample_in_first_stage", False)
-    source.require("downsample_in_bottleneck", False)
-    kinds = source.require("architectures", ["ResNetForImageClassification"], ["ResNetModel"], None)
-    return {
-        "depth": 18 if source.require("layer_type", "bottleneck", "basic") == "basic" else 50,
-        "num_classes": 0 if kinds == ["ResNetModel"] else source.num_labels(),
-        "in_channels": source.get("num_channels", int, 3),
-        "stem_channels": source.get("embedding_size", int, 64),
-        "blocks": source.get("depths", list, [3, 4, 6, 3]),
-        "channels": source.get("hidden_sizes", list, [256, 512, 1024, 2048]),
-    }
-
-
-def _transformers_rules(model: ResNet) -> dict[str, str]:
-    rules = {
-        r"^(resnet\.)?embedder\.embedder\.": "layer.0.",
-        r"shortcut\.convolution": "downsample.0",
-        r"shortcut\.normalization": "downsample.1",
-    }
-    for stage in range(4):
-        rules[rf"^(resnet\.)?encoder\.stages\.{stage}\.layers"] = f"layer{stage + 1}"
-    for index in range(3 if isinstance(model.layer1[0], Bottleneck) else 2):
-        rules[rf"layer\.{index}\.convolution"] = f"conv{index + 1}"
-        rules[rf"layer\.{index}\.normalization"] = f"bn{index + 1}"
-    return rules | {r"^classifier\.1": "fc"}

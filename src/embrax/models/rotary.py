@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import embrax as ex
 from embrax.models.hub.source import fits
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 _NEEDED = {
     "default": (),
     "linear": ("factor",),
@@ -17,9 +19,12 @@ _NEEDED = {
     "yarn": (),
 }
 _OPTIONAL = {
-    *("rope_theta", "factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    *("rope_theta", "factor", ORIGINAL, "low_freq_factor", "high_freq_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
 }
+_UNREAD = "finetuned", "attn_factor"
+"""Published files have these, and transformers does not read them."""
+_WIDEST_HEAD = 2**16
 
 
 class Rotary(NamedTuple):
@@ -29,13 +34,36 @@ class Rotary(NamedTuple):
     gain: float
     context: int
 
+    def turns(self, positions: Array, x: Array) -> tuple[Array, Array]:
+        """Cosines and sines for the heads of `x`, which is `(..., tokens, width)`."""
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        axes = *range(x.ndim - 1 - positions.ndim), -3, -1
+        places = jnp.expand_dims(positions.astype(wide), axes)
+        shape = *places.shape[:-1], len(self.frequencies)
+        angles = places * jnp.broadcast_to(self.frequencies.astype(wide), shape)
+        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+
+
+def is_rotary_setting(key: str, value: Any) -> bool:
+    """Whether a key of a file's parameters bears on the model. transformers passes over others."""
+    others = "type", "rope_type", "truncate", "partial_rotary_factor", "mrope_section", *_UNREAD
+    return key in _OPTIONAL or key in others or isinstance(value, Mapping)
+
+
+def with_base_of(old: Mapping[str, Any] | None, new: Any) -> Any:
+    """New scaling keeps `rope_theta` unless it gives one, since the weights were trained on it."""
+    base = (old or {}).get("rope_theta")
+    if base is None or not isinstance(new, Mapping | None):
+        return new
+    return {**(new or {}), "rope_theta": (new or {}).get("rope_theta") or base}
+
 
 def rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Rotary:
     """`parameters` are transformers' `rope_parameters`."""
     given = {key: value for key, value in parameters.items() if value is not None}
+    given = {key: value for key, value in given.items() if key not in _UNREAD}
     older_name = given.pop("type", "default")
     kind, truncates = given.pop("rope_type", older_name), given.pop("truncate", True)
-    given.pop("finetuned", None)  # A note in early yarn files, which nothing reads.
     if kind not in _NEEDED:
         raise ex.ConfigError(
             "The rope_type of rope_scaling or rope_parameters must be one of "
@@ -43,6 +71,11 @@ def rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> 
         )
     if given.pop("partial_rotary_factor", 1) != 1 or head_dim % 2:
         raise ex.ConfigError("partial_rotary_factor must be 1, and head_dim even.")
+    if head_dim > _WIDEST_HEAD:
+        raise ex.ConfigError(
+            f"head_dim, or else hidden_size over num_attention_heads, is {head_dim:,}, but may be "
+            f"{_WIDEST_HEAD:,} at most."
+        )
     for key in (*_NEEDED[kind], *given):
         value: Any = given.get(key)
         if key not in _OPTIONAL or not fits(value, float) or value < 0:
@@ -50,7 +83,7 @@ def rotary(parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> 
                 f"Rotary scaling of type {kind} cannot take {key!r} as {value!r}. It takes "
                 f"positive numbers for {', '.join(sorted(_OPTIONAL))}."
             )
-    base, original = given.get("rope_theta", 10000.0), given.get(_ORIGINAL, max_positions)
+    base, original = given.get("rope_theta", 10000.0), given.get(ORIGINAL, max_positions)
     pairs = np.arange(head_dim // 2)
     plain = base ** (-2 * pairs / head_dim)
     factor = given.get("factor", max_positions / original)

@@ -1,5 +1,6 @@
 """Checking token ids, and where each token stands."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -62,8 +63,32 @@ def require_room(length: int, limit: int) -> None:
         )
 
 
-def documents_of(segment_ids: Any) -> Array:
-    """A number for each run of tokens with one id, so that an id used again is a new document."""
+def require_method(model: Any, method: str, user: str, *args: Any, **kwargs: Any) -> None:
+    """A subclass's own method is never passed over, so it has to take what `user` gives it."""
+    try:
+        inspect.signature(getattr(model, method)).bind(*args, **kwargs)
+    except TypeError as error:
+        wanted = ", ".join(["input_ids", "attention_mask", *(f"{name}=" for name in kwargs)])
+        raise ex.ConfigError(
+            f"{user} calls {type(model).__name__}.{method}({wanted}), which does not take that: "
+            f"{error}. Add those arguments to it, and pass them on."
+        ) from None
+
+
+def latest_token(mask: Any) -> Array:
+    """For each place, the index of the last token up to there, or -1 before the first."""
+    return jax.lax.cummax(
+        jnp.where(mask, jnp.indices(mask.shape, sparse=True)[-1], -1), mask.ndim - 1
+    )
+
+
+def documents_of(segment_ids: Any, mask: Any = None) -> Array:
+    """A number for each run of tokens with one id, so that an id used again is a new document.
+
+    Padding belongs to the document before it, whatever its id.
+    """
+    if mask is not None:
+        segment_ids = jnp.take_along_axis(segment_ids, jnp.maximum(latest_token(mask), 0), -1)
     return jnp.cumsum(jnp.diff(segment_ids, prepend=segment_ids[..., :1]) != 0, axis=-1)
 
 

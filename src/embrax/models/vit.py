@@ -1,8 +1,7 @@
 """The Vision Transformer."""
 
 import dataclasses
-import re
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +11,9 @@ import embrax as ex
 from embrax import nn
 from embrax.models import parts
 from embrax.models.hub.config import HubConfig
-from embrax.models.hub.model import HubModel, Reading, Writing
-from embrax.models.hub.source import Pretrained
+from embrax.models.hub.model import HubModel
+from embrax.models.hub.vit import ViTFormat
 from embrax.nn import functional as F
-
-_HEADS = {"ForImageClassification": "image"}
-_IN_MEMORY = {
-    "encoder.layer.": "layers.",
-    "attention.attention.query": "attention.q_proj",
-    "attention.attention.key": "attention.k_proj",
-    "attention.attention.value": "attention.v_proj",
-    "attention.output.dense": "attention.o_proj",
-    "intermediate.dense": "mlp.fc1",
-    "output.dense": "mlp.fc2",
-}
-"""The names that transformers 5 gives its modules, by those that it writes to files."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +69,7 @@ class Embeddings(ex.Module):
         self.cls_token = ex.lazy((1, 1, width), draw)
         self.position_embeddings = ex.lazy((1, 1 + self.grid[0] * self.grid[1], width), draw)
         projection = nn.Conv2d(config.num_channels, width, patch, patch)
+        projection = parts.drawn_normal(projection, config.initializer_range)
         self.patch_embeddings = nn.Sequential({"projection": projection})
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
@@ -146,6 +134,8 @@ class ViT(HubModel):
     86567656
     """
 
+    hub_format = ViTFormat()
+    config_type = ViTConfig
     model_types: ClassVar[tuple[str, ...]] = ("vit",)
     classifiers: ClassVar[tuple[str, ...]] = ("classifier",)
     tensor_rules: ClassVar[dict[str, int]] = {
@@ -199,31 +189,3 @@ class ViT(HubModel):
     def __call__(self, pixel_values: Array, *, interpolate_pos_encoding: bool = False) -> Array:
         x = self.features(pixel_values, interpolate_pos_encoding=interpolate_pos_encoding)
         return x if self.classifier is None else self.classifier(x[:, 0])
-
-    @classmethod
-    def from_source(cls, source: Pretrained, num_labels: int | None, **settings: Any) -> Self:
-        source.require("model_type", "vit")
-        source.require("is_causal", None, False)
-        read = source.fields(ViTConfig) | {"num_labels": num_labels or source.num_labels()}
-        read["head"] = source.head(_HEADS, None, settings, num_labels and "image")
-        remat = settings.pop("remat", False)
-        return cls(ViTConfig.of(source, read | settings), remat=remat)
-
-    def for_reading(self, source: Pretrained) -> tuple[Self, Reading]:
-        has_pooler = self.pooler is not None and any("pooler." in key for key in source.tensors)
-        unused = [r"\.mask_token$", r"^decoder\."] + [r"pooler\."] * (not has_pooler)
-        unused += [r"^classifier\."] * (self.classifier is None)
-        model = self if has_pooler else ex.replace(self, {"pooler": None})
-        rename = {re.escape(theirs): ours for ours, theirs in _IN_MEMORY.items()}
-        rename[r"^(vit\.)?(?=embeddings|encoder|layernorm|pooler)"] = "vit." if self.vit else ""
-        return model, Reading(rename, "|".join(unused))
-
-    def torch_name(self, path: str) -> str:
-        for ours, theirs in _IN_MEMORY.items():
-            path = path.replace(ours, theirs)
-        return path
-
-    def for_writing(self) -> Writing:
-        labels = self.classifier.weight.shape[0] if self.classifier else None
-        content = self.config.to_json("ViTForImageClassification" if labels else "ViTModel", labels)
-        return Writing({key: x for key, x in content.items() if key != "head_dim" or x})

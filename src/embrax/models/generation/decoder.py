@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 import embrax as ex
-from embrax.models.generation.choice import Choice, choose
+from embrax.models.generation.choice import Choice, choose, has_no_choice
 from embrax.models.generation.settings import choice_of, settle
-from embrax.models.tokens import check_tokens, is_traced
+from embrax.models.tokens import check_tokens, is_traced, require_method
 
 _FEWEST_SLOTS, _LONGEST_CHUNK = 64, 512
 
@@ -50,6 +50,7 @@ def generate(
     `model(input_ids, attention_mask, cache=cache)` the logits and the next cache. A setting that
     is not given comes from `model.generation_config`. A row that reaches an `eos_token_id` is
     filled with `pad_token_id`, or else the first of those, and the loop ends once every row has.
+    Without a mask, a `pad_token_id` that is no stop token is taken for padding.
 
     Shapes: `(..., tokens) -> (..., tokens + max_new_tokens)`.
     """
@@ -60,19 +61,16 @@ def generate(
             "empty_cache(batch_size, slots), whose call model(input_ids, attention_mask, "
             "cache=cache) returns the logits and the new cache."
         )
+    require_method(model, "__call__", "generate", input_ids, attention_mask, cache=None)
     settings = settle(model, given, has_key=rng is not None)
     ids, mask = check_tokens(input_ids, attention_mask)
     # Known prompts are arranged in NumPy, which compiles nothing.
     xp: Any = jnp if is_traced(ids, mask) else np
-    ids, mask = xp.asarray(ids), xp.ones(ids.shape, bool) if mask is None else xp.asarray(mask)
+    ids = xp.asarray(ids)
+    mask = xp.asarray(_mask_by_ids(ids, settings) if mask is None else mask)
     *batch, length = ids.shape
-    count = int(settings.get("max_new_tokens", settings.get("max_length", length + 20) - length))
-    if count < 1 and "max_new_tokens" not in settings:
-        raise ex.ShapeError(
-            f"A prompt of {length} tokens leaves no room within the max_length of "
-            f"{length + count} in the model's generation_config. Pass max_new_tokens."
-        )
-    longest = _check_prompts(model, ids, mask, count)
+    longest = _check_prompts(model, ids, mask)
+    count = _count(model, settings, length, longest, is_asked_for=max_new_tokens is not None)
 
     # Each prompt's last token stands at slot `start`, after whole chunks of the others.
     slots = _FEWEST_SLOTS
@@ -86,7 +84,7 @@ def generate(
         return xp.pad(rows, ((0, 0), (0, slots - start - 1)), constant_values=after)
 
     ids, stops = ids.astype(np.int32), _stops(settings, stop_at_eos, count)
-    tokens = _decode(
+    tokens, failed = _decode(
         model.eval(),
         arranged(xp.where(mask, ids, 0), stops.filler),
         arranged(mask, True),
@@ -97,6 +95,11 @@ def generate(
         top_k=settings.get("top_k") if settings["do_sample"] else None,
     )
     xp = jnp if is_traced(tokens) else np
+    if xp is np and (rows := np.flatnonzero(failed)).size:
+        raise ex.NonFiniteError(
+            f"{type(model).__name__} gave logits that are NaN or infinite for prompt {rows[0]}, so "
+            "there is no next token. Check its weights, and for float16 try bfloat16 or float32."
+        )
     new = xp.asarray(tokens)[:, start + 1 : start + 1 + count].reshape(*batch, count)
     return jax.device_put(xp.concatenate([ids, new], axis=-1))  # type: ignore[no-any-return]
 
@@ -115,20 +118,46 @@ def _stops(settings: dict[str, Any], stop_at_eos: bool, count: int) -> _Stops:
     return _Stops(tokens, filler, int(settings.get("min_new_tokens", 0)), count)
 
 
-def _check_prompts(model: Any, ids: Any, mask: Any, count: int) -> int:
+def _mask_by_ids(ids: Any, settings: dict[str, Any]) -> Any:
+    """A stop token may be part of a text, and a single token is the start of one."""
+    pad = settings.get("pad_token_id")
+    if pad is None or pad in np.ravel(settings.get("eos_token_id", ())) or ids.shape[-1] == 1:
+        return np.ones(ids.shape, bool)
+    return ids != pad
+
+
+def _count(
+    model: Any, settings: dict[str, Any], length: int, longest: int, is_asked_for: bool
+) -> int:
+    """The number of new tokens. One that the call did not give is cut to what the context holds."""
+    count = int(settings.get("max_new_tokens", settings.get("max_length", length + 20) - length))
+    if count < 1 and "max_new_tokens" not in settings:
+        raise ex.ShapeError(
+            f"A prompt of {length} tokens leaves no room within the max_length of "
+            f"{length + count} in the model's generation_config. Pass max_new_tokens."
+        )
+    limit = getattr(model, "max_positions", longest + count)
+    count = count if is_asked_for else min(count, max(limit - longest, 1))
+    if longest + count > limit:
+        raise ex.ShapeError(
+            f"A prompt of {longest} tokens and {count} new ones exceed the model's {limit} "
+            "positions. Shorten the prompt, or lower max_new_tokens."
+        )
+    return count
+
+
+def _check_prompts(model: Any, ids: Any, mask: Any) -> int:
     """The number of tokens in the longest."""
     longest, vocabulary = ids.shape[-1], getattr(model, "vocab_size", 2**31)
     if not is_traced(ids, mask):
         if (wrong := ids[mask & ((ids < 0) | (ids >= vocabulary))]).size:
             raise ex.ShapeError(f"Token ids run from 0 to {vocabulary - 1}, but got {wrong[0]}.")
         if not mask.any(-1).all():
-            raise ex.ShapeError("A prompt is all padding. Give it one token or more.")
+            raise ex.ShapeError(
+                "A prompt is all padding. Give it one token or more, or if pad_token_id is a "
+                "token there, pass an attention_mask of ones."
+            )
         longest = mask.sum(-1).max(initial=1)
-    if longest + count > (limit := getattr(model, "max_positions", np.inf)):
-        raise ex.ShapeError(
-            f"A prompt of {longest} tokens and {count} new ones exceed the model's {limit} "
-            "positions. Shorten the prompt, or lower max_new_tokens."
-        )
     return int(longest)
 
 
@@ -143,14 +172,14 @@ def _decode(
     choice: Choice,
     *,
     top_k: int | None,
-) -> Array:
-    """`tokens`, of shape `(batch, slots)`, with new ones after slot `start`."""
+) -> tuple[Array, Array]:
+    """`tokens`, `(batch, slots)`, with new ones after slot `start`, and the rows that failed."""
     batch, slots = tokens.shape
     rows, chunk = jnp.arange(batch), _chunk(slots)
 
     def read(tokens: Array, at: Any, size: int, cache: Any) -> tuple[Array, Any]:
         ids, real = (jax.lax.dynamic_slice_in_dim(x, at, size, 1) for x in (tokens, mask))
-        result = getattr(model, "call_with_cache", model)(ids, real, cache=cache)
+        result = model(ids, real, cache=cache)
         if not isinstance(result, tuple) or len(result) != 2:
             raise ex.ConfigError(
                 f"Called with cache=, {type(model).__name__} must return (logits, cache), "
@@ -163,7 +192,7 @@ def _decode(
         return (step < stops.count) & ~ended.all()  # type: ignore[no-any-return]
 
     def advance(state: Any) -> Any:
-        step, ended, tokens, cache = state
+        step, ended, tokens, failed, cache = state
         logits, cache = read(tokens, start + step, 1, cache)
         known = jnp.where(mask & (jnp.arange(slots) <= start + step), tokens, logits.shape[1])
         seen = jnp.zeros(logits.shape, bool).at[rows[:, None], known].set(True, mode="drop")
@@ -171,9 +200,10 @@ def _decode(
         scores = jnp.where((is_stop & (step < stops.earliest))[None], -jnp.inf, logits)
         key = None if rng is None else jax.random.fold_in(rng, step)
         token = choose(scores, seen, key, choice, top_k).astype(jnp.int32)
-        token = jnp.where(ended, stops.filler, jnp.where(jnp.isnan(logits).any(1), -1, token))
+        failed |= ~ended & has_no_choice(logits)
+        token = jnp.where(ended, stops.filler, jnp.where(failed, -1, token))
         ended |= (token[:, None] == stops.tokens[None]).any(1)
-        return step + 1, ended, tokens.at[:, start + step + 1].set(token), cache
+        return step + 1, ended, tokens.at[:, start + step + 1].set(token), failed, cache
 
     # The logits of these tokens are not used, so XLA never computes them.
     cache = jax.lax.fori_loop(
@@ -182,5 +212,5 @@ def _decode(
         lambda index, cache: read(tokens, index * chunk, chunk, cache)[1],
         model.empty_cache(batch, slots),
     )
-    state = jnp.int32(0), jnp.zeros(batch, bool), tokens, cache
-    return jax.lax.while_loop(unfinished, advance, state)[2]
+    state = jnp.int32(0), jnp.zeros(batch, bool), tokens, jnp.zeros(batch, bool), cache
+    return jax.lax.while_loop(unfinished, advance, state)[2:4]

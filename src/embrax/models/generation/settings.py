@@ -4,16 +4,17 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import embrax as ex
-from embrax.core.errors import warn
-from embrax.models.generation.choice import Choice
-from embrax.models.hub.source import Pretrained, fits
+import numpy as np
 
+import embrax as ex
+from embrax.models.generation.choice import Choice
+
+SPECIAL_TOKENS = "eos_token_id", "pad_token_id"
 HONOURED = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("eos_token_id", "pad_token_id", "max_new_tokens", "max_length", "min_new_tokens"),
 )
-_IDLE: dict[str, Any] = {
+IDLE: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
@@ -38,40 +39,27 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def unsupported(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: x for k, x in config.items() if k in _IDLE and x not in (None, [], (), _IDLE[k])}
-
-
-def read_generation_config(source: Pretrained, eos: int | None) -> dict[str, Any]:
-    """As transformers reads it: a `generation_config.json` overrules the model's own file."""
-    config = source.generation_config()
+def _defaults_of(model: Any) -> dict[str, Any]:
+    """A model that no folder gave a `generation_config` has the special tokens of its config."""
+    config = getattr(model, "generation_config", None)
     if config is None:
-        wanted = *HONOURED, *_IDLE, "bos_token_id"
-        config = {"eos_token_id": eos} | {k: x for k, x in source.config.items() if k in wanted}
-    tokens = config.get("eos_token_id")
-    if not fits(tokens, int | tuple[int, ...] | None):
-        raise ex.ConfigError(
-            f"{source.name} gives 'eos_token_id' as {tokens!r}, but it must be int, or a list."
-        )
-    stale = "_from_model_config", "transformers_version"
-    return {k: x for k, x in config.items() if k not in stale and x not in (None, [])}
+        config = {x: getattr(getattr(model, "config", None), x, None) for x in SPECIAL_TOKENS}
+    return {name: x for name, x in config.items() if x is not None}
 
 
 def settle(model: Any, given: Mapping[str, Any], has_key: bool) -> dict[str, Any]:
     """Every honoured setting that has a value, checked."""
-    config = dict(getattr(model, "generation_config", None) or {})
-    if lacking := unsupported(config):
+    config = _defaults_of(model)
+    if lacking := {k: x for k, x in config.items() if k in IDLE and x not in ([], (), IDLE[k])}:
         raise ex.ConfigError(
             f"The model's generation_config sets {lacking}, which generate does not support. To go "
             "without, give the model one that lacks them: "
             "ex.replace(model, {'generation_config': {...}})."
         )
     given = {name: x for name, x in given.items() if x is not None}
-    sampling = [x for x in ("temperature", "top_k", "top_p", "min_p", "do_sample") if given.get(x)]
-    if config.get("do_sample"):
+    if config.get("do_sample") or given.get("do_sample"):
         config.setdefault("top_k", 50)  # transformers' default.
-    config.setdefault("eos_token_id", getattr(model, "eos_token_id", None))
-    settings = {name: x for name, x in (config | given).items() if x is not None}
+    settings = config | given
     if settings.get("top_k") == 0:  # That turns it off.
         del settings["top_k"]
     for name, (meaning, is_valid) in _RANGES.items():
@@ -80,26 +68,34 @@ def settle(model: Any, given: Mapping[str, Any], has_key: bool) -> dict[str, Any
             is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
             if not is_number or not is_valid(value):
                 raise ex.ConfigError(f"{name} must be {meaning}, but got {value!r}.")
-    is_greedy = given.get("do_sample") is False or settings.get("temperature") == 0
-    if not has_key and sampling and given.get("do_sample") is not False:
+    is_cold = float(settings.get("temperature", 1)) < np.finfo(np.float32).tiny.item()
+    if is_cold or not given.get("do_sample", True):
+        return settings | {"do_sample": False}
+    sampling = [x for x in ("temperature", "top_k", "top_p", "min_p", "do_sample") if given.get(x)]
+    if not has_key and sampling:
         raise ex.ConfigError(
             f"{sampling[0]} is for sampling, which needs a key: pass rng=jax.random.key(0)."
         )
-    if not has_key and not is_greedy and config.get("do_sample"):
-        warn(
-            "The model's generation_config asks for sampling, but without a key generate takes the "
-            "likeliest tokens. Pass rng=jax.random.key(0) to sample, or else do_sample=False."
+    if not has_key and config.get("do_sample"):
+        raise ex.ConfigError(
+            "The model's generation_config asks for sampling, which needs a key. Pass "
+            "rng=jax.random.key(0), or do_sample=False for the likeliest tokens."
         )
-    return settings | {"do_sample": has_key and not is_greedy}
+    return settings | {"do_sample": has_key}
+
+
+def _within_float32(value: float) -> float:
+    """Beyond these bounds a setting has no more effect, but scores overflow."""
+    return min(max(value, 1e-30), 1e30)
 
 
 def choice_of(settings: Mapping[str, Any]) -> Choice:
     def number(name: str, idle: float) -> float | None:
         value = float(settings.get(name, idle))
-        return None if value == idle else value
+        return None if value == idle else _within_float32(value)
 
     penalty = number("repetition_penalty", 1)
     if not settings["do_sample"]:
         return Choice(penalty)
-    temperature = float(settings.get("temperature", 1))
+    temperature = _within_float32(float(settings.get("temperature", 1)))
     return Choice(penalty, temperature, number("top_p", 1), number("min_p", 0))

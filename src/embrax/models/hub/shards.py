@@ -10,12 +10,38 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import embrax as ex
+from embrax import nn
 from embrax.core.node import layout_of, ties
 from embrax.core.paths import matches
+from embrax.models.hub.companions import companions_to_write
 from embrax.models.hub.folder import MODEL, Weights, write_folder
+from embrax.models.hub.format import Writing
+from embrax.models.hub.source import Pretrained
 from embrax.records.save import as_stored_dtype
 
 _HARMLESS = "config", "remat", "pooler", "p", "dropout", "num_embeddings", "out_features"
+
+
+def save(
+    model: Any, folder: str | os.PathLike[str], max_shard_size: int | str, dtype: DTypeLike | None
+) -> None:
+    model = _with_plain_layers(model)
+    writing = model.hub_format.writing(model)
+    described = model.hub_format.build(type(model), Pretrained.of(writing.config), None, {})
+    companions = companions_to_write(model.config, writing.config)
+    write_model(model, described, writing, folder, max_shard_size, dtype, companions)
+
+
+def _with_plain_layers(model: Any) -> Any:
+    """Half precision would round away most of a small adapter, and round a code's value again."""
+    layers = ex.modules(model)
+    scales = {f"{k}.scale": x.scale for k, x in layers.items() if isinstance(x, nn.QuantizedLinear)}
+    wide = jnp.result_type(jnp.float32, *(x.dtype for x in ex.params(model).values()))
+    if scales and ex.is_initialized(model):
+        model = ex.replace(model, {path: x.astype(wide) for path, x in scales.items()})
+    if any(isinstance(x, nn.LoRA) for x in layers.values()):
+        model = nn.merge_lora(model, dtype=wide)
+    return nn.dequantize(model)
 
 
 def _bytes_in(size: int | str) -> float:
@@ -48,7 +74,7 @@ def _require_described(model: ex.Module, described: ex.Module) -> None:
 def write_model(
     model: ex.Module,
     described: ex.Module,
-    writing: Any,
+    writing: Writing,
     folder: str | os.PathLike[str],
     max_shard_size: int | str,
     dtype: DTypeLike | None = None,
@@ -76,7 +102,8 @@ def write_model(
         sizes[stored] += size
     # transformers casts all weights to the config's dtype, so that must hold each of them.
     widest = jnp.result_type(*(x for x in sizes if jnp.issubdtype(x, jnp.floating))).name
-    texts = {"config.json": writing.config | {"dtype": widest, "torch_dtype": widest}}
+    texts: dict[str, Mapping[str, Any]] = {}
+    texts["config.json"] = writing.config | {"dtype": widest, "torch_dtype": widest}
     if writing.generation_config is not None:
         texts["generation_config.json"] = writing.generation_config
     names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]

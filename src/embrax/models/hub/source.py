@@ -1,5 +1,6 @@
 """Finding a pretrained model's `config.json` and weights, in a folder or on the Hub."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import embrax as ex
+from embrax.models.hub.remote import NotFoundError, Repository
 from embrax.records.transaction import finish_interrupted_change
 
 _REQUIRED: Any = object()
@@ -27,10 +29,6 @@ _WEIGHTS = (
 )
 
 
-class GatedError(ex.ConfigError, FileNotFoundError):
-    """The Hub has the model, but not for this user."""
-
-
 class Pretrained:
     """A model folder or Hub repository. Weights are fetched only once the config is accepted."""
 
@@ -41,6 +39,7 @@ class Pretrained:
         config_name: str = "config.json",
     ) -> None:
         self.name, self.revision = os.fspath(name_or_folder), revision
+        self._hub: Repository | None = None
         self.folder = Path(os.path.expanduser(self.name))
         self.is_local = self.folder.is_dir()
         if self.is_local and revision is not None:
@@ -57,9 +56,10 @@ class Pretrained:
             raise FileNotFoundError(f"There is no folder {self.name}.")
         if self.is_local:
             finish_interrupted_change(self.folder)
-        self.config_file = (self._local if self.is_local else self._download)(config_name)
-        if not self.is_local and re.fullmatch("[0-9a-f]{40}", self.config_file.parent.name):
-            self.revision = self.config_file.parent.name  # A branch may move between two files.
+            self.config_file = self._local(config_name)
+        else:
+            self._hub = Repository(self.name, revision)
+            self.config_file, self.revision = self._hub.fetch(config_name), self._hub.revision
         self.config = read_json(self.config_file)
         self.require("quantization_config", None)
 
@@ -68,6 +68,12 @@ class Pretrained:
         """A configuration that has no files."""
         source = object.__new__(cls)
         source.name, source.config_file, source.config = "", Path("config.json"), config
+        source.is_local, source._hub = False, None
+        return source
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Pretrained":
+        source = copy.copy(self)
+        source.config = {**self.config, **settings}
         return source
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -128,39 +134,36 @@ class Pretrained:
         named = self.get("transformers_weights", str, None)
         if named is not None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", named):
             raise ex.ConfigError(f"{self.config_file} names weights outside its folder: {named}.")
-        if self.is_local:
+        if self._hub is None:
             return self.folder / (named or "")
-        for name in [named] if named else _WEIGHTS:
-            if file := self.find(name):
-                break
-        else:
-            raise FileNotFoundError(
-                f"{self.name} has none of {named or ', '.join(_WEIGHTS)}, "
-                "or the Hub cannot be reached."
-            )
+        names = [named] if named else _WEIGHTS
+        if (file := next(filter(None, map(self.find, names)), None)) is None:
+            try:  # A mirror may have gained the weights since it was last asked.
+                file = self._hub.fetch(names[0])
+            except NotFoundError as error:
+                raise NotFoundError(
+                    f"{self.name} has none of {', '.join(names)}. {error}"
+                ) from None
         shards = read_json(file).get("weight_map") if file.suffix == ".json" else None
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
             if re.fullmatch(r"\w[\w.-]*", shard):  # ex.load says what is wrong with the others.
-                self._download(shard)
+                self._hub.fetch(shard)
         return file
 
     @functools.cached_property
     def tensors(self) -> Mapping[str, Any]:
         return ex.list_tensors(self.weights)
 
-    def generation_config(self) -> dict[str, Any] | None:
-        file = self.find("generation_config.json") if self.name else None
-        return None if file is None else read_json(file)
-
     def find(self, name: str) -> Path | None:
-        if self.is_local:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return self._download(name)
-        except GatedError:
-            raise
-        except FileNotFoundError:
-            return None
+        """A file, or `None` if there is none. If the Hub fails to say which, that is an error."""
+        if self._hub is not None:
+            return self._hub.find(name)
+        return self.folder / name if self.is_local and (self.folder / name).is_file() else None
+
+    def names_in(self, folder: str) -> list[str]:
+        if self._hub is not None:
+            return self._hub.names_in(folder)
+        return [f"{folder}/{file.name}" for file in self.folder.glob(f"{folder}/*")]
 
     def _local(self, name: str) -> Path:
         named = (file for file in self.folder.iterdir() if file.name.lower() == name)
@@ -169,26 +172,6 @@ class Pretrained:
             fix = " It holds an adapter: load its base model, and call ex.models.load_adapter."
             raise FileNotFoundError(f"{self.name} has no {name}.{fix if is_adapter else ''}")
         return file
-
-    def _download(self, name: str) -> Path:
-        try:
-            from huggingface_hub import errors, hf_hub_download
-        except ImportError:
-            raise ex.ConfigError(
-                f"{self.name} is not a folder, and a download from the Hub needs huggingface_hub. "
-                "Run pip install 'embrax[hub]'."
-            ) from None
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
-            if isinstance(error, getattr(errors, "GatedRepoError", ())):
-                raise GatedError(
-                    f"{self.name} is gated. Accept its terms on its page of the Hub, and log in "
-                    "with `hf auth login` or set HF_TOKEN."
-                ) from None
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, and the Hub gave no {name} for it: {error}"
-            ) from None
 
 
 def fits(value: Any, kind: Any) -> bool:
