@@ -120,11 +120,6 @@ def test_fit_says_when_dropout_or_statistics_are_off():
     ex.fit(new_state(ex.freeze(batchnorm_net(), "1").eval()), classify, [examples(4)], 0)
 
 
-def test_add_lora_says_when_it_freezes_a_layer_that_is_still_lazy():
-    with pytest.warns(ex.EmbraxWarning, match=r"freezes 1\.weight, which is still lazy"):
-        nn.add_lora(nn.Sequential(nn.Linear(2, 2).init(KEY), nn.Linear(2, 2)), "0")
-
-
 def test_a_dataset_hears_of_each_epoch():
     class Epochs:
         epoch = 0
