@@ -121,6 +121,7 @@ def test_checksums_are_those_of_real_casts_however_an_array_is_split(shape, spec
     array, brain, half = jax.device_put(values, sharding), values.astype(BF16), values.astype(F16)
     casts = values, brain, half, brain.astype(F32).astype(F16), half.astype(F32).astype(BF16)
     assert checksums(array, shape) == [checksums(x, shape)[0] for x in casts]
+    assert checksums(array.astype(BF16), shape) == checksums(brain.astype(F32), shape)
     assert len(set(checksums(array, shape)[:3])) == 3
     rows = np.array([0, 3, shape[0] - 1])
     np.testing.assert_array_equal(rows_of(array, rows), values[rows])

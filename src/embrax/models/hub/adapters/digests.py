@@ -1,5 +1,6 @@
 """Checksums and a few rows of an array, taken shard by shard so that none is gathered."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from embrax.records.source import HostArray
 
 _LARGEST_ON_HOST = 1 << 18  # Up to here, NumPy is done before XLA has compiled.
+_PIECE, _CPU_PIECE = 1 << 22, 1 << 18
 
 
 def _without_last_bits(x: Any, count: int) -> Any:
@@ -28,8 +30,8 @@ def _as_float16(x: Any, xp: Any) -> Any:
     return xp.where(abs(x) < 2**-14, subnormal, _without_last_bits(x, 13))
 
 
-def _checksums(xp: Any, block: Any, starts: Any, shape: tuple[int, ...]) -> Any:
-    """Sums of integers, each weighted by its place, so the blocks' sums add up to the array's."""
+def _terms(xp: Any, block: Any, starts: Any, shape: tuple[int, ...]) -> list[Any]:
+    """For each checksum, integers that depend on their place, and may be added in any order."""
     x, place = block.astype(np.float32), xp.zeros((1,) * block.ndim, np.uint32)
     for axis, size in enumerate(block.shape):
         index = xp.arange(size, dtype=np.uint32) + starts[axis]
@@ -39,17 +41,32 @@ def _checksums(xp: Any, block: Any, starts: Any, shape: tuple[int, ...]) -> Any:
     place = (place ^ place >> 15) * np.uint32(0x9E3779B1)
     factor = (place ^ place >> 15) * np.uint32(0x85EBCA77) | 1
 
-    def total(values: Any) -> Any:
+    def terms(values: Any) -> Any:
         # Devices differ in subnormal numbers and in the bits of NaN, and zero has two forms.
         bits = xp.where(abs(values) > 2**-120, values, np.float32(0)).view(np.uint32)
-        return ((bits ^ bits >> 16) * factor).sum(dtype=np.uint32)
+        return (bits ^ bits >> 16) * factor
 
+    if block.dtype == jnp.bfloat16:  # The other three forms repeat these.
+        return [terms(x), terms(_as_float16(x, xp))]
     brain, half = _as_bfloat16(x), _as_float16(x, xp)
-    forms = x, brain, half, _as_float16(brain, xp), _as_bfloat16(half)
-    return xp.stack([total(form) for form in forms])
+    return [terms(form) for form in (x, brain, half, _as_float16(brain, xp), _as_bfloat16(half))]
 
 
-_compiled_checksums = jax.jit(_checksums, static_argnums=(0, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _checksums_in_pieces(block: Any, starts: Any, shape: tuple[int, ...], size: int) -> Any:
+    """XLA holds each form in memory, so it gets some rows at a time."""
+    rows = min(len(block), max(1, size * len(block) // block.size))
+    count, rest = divmod(len(block), rows)
+
+    def piece(first: Any, rows: int) -> list[Any]:
+        part = jax.lax.dynamic_slice_in_dim(block, first, rows)
+        return _terms(jnp, part, starts.at[0].add(jnp.uint32(first)), shape)
+
+    def add(index: Any, sums: list[Any]) -> list[Any]:
+        return list(map(jnp.add, sums, piece(index * rows, rows)))
+
+    pieces = jax.lax.fori_loop(1, count, add, piece(0, rows)), piece(count * rows, rest)
+    return sum(jnp.stack([x.sum(dtype=jnp.uint32) for x in terms]) for terms in pieces)
 
 
 def _blocks(array: Any) -> tuple[list[tuple[list[int], Any]], bool]:
@@ -75,16 +92,19 @@ def _is_for_numpy(block: Any) -> bool:
 def checksums(array: Any, shape: tuple[int, ...]) -> list[int]:
     """Of the first `shape[0]` rows in float32, then bfloat16, float16, and each after the other."""
     blocks, is_partial = _blocks(array)
-    parts = [np.zeros(5, np.uint32)]
+    forms = [0, 0, 1, 1, 1] if array.dtype == jnp.bfloat16 else [0, 1, 2, 3, 4]
+    parts = [np.zeros(forms[-1] + 1, np.uint32)]
     for starts, block in blocks:
         offsets = np.array(starts, np.uint32)
         if _is_for_numpy(block):
             with np.errstate(all="ignore"):
-                parts.append(_checksums(np, np.asarray(block), offsets, shape))
+                terms = _terms(np, np.asarray(block), offsets, shape)
+            parts.append(np.array([x.sum(dtype=np.uint32) for x in terms]))
         else:
-            parts.append(_compiled_checksums(jnp, block, offsets, shape))
+            size = _CPU_PIECE if block.device.platform == "cpu" else _PIECE
+            parts.append(_checksums_in_pieces(block, offsets, shape, size))
     total: Any = np.sum([np.asarray(x) for x in parts], 0, dtype=np.uint32)
-    return (_added_up(total) if is_partial else total).tolist()  # type: ignore[no-any-return]
+    return (_added_up(total) if is_partial else total)[forms].tolist()  # type: ignore[no-any-return]
 
 
 def rows_of(array: Any, rows: HostArray) -> HostArray:
