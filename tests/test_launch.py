@@ -83,6 +83,9 @@ def test_processes_that_disagree_get_errors(tmp_path):
         "init: .*disagree on the random key or seed",
         "order: .*disagree on the loader.*'seed': 0.*'seed': 1",
         "alone: .*strategy=",
+        "sharded: The stream gives process 1 other samples",
+        "augmented: 4 batches",
+        "peek: .*disagree on the count of passes left early",
     ):
         assert len(re.findall(rf"\[[01]\] {pattern}", output)) == 2, output
     assert "process 0 is ending while process 1 is taking a step" in output

@@ -126,6 +126,22 @@ def disagree(folder):
     attempt("order", lambda: ex.evaluate(batchnorm_net(), hits, shuffled, ex.Synchronous()))
     scaled = ex.make_train_step(lambda m, b, scale: scale * classify(m, b), ex.Synchronous())
     attempt("extra", lambda: scaled(state, examples(4), 1.0 + RANK))
+
+    def train_on(batches):
+        own = new_state(batchnorm_net())
+        for batch in batches:
+            own, _ = step(own, batch)
+
+    samples = [{name: x[i] for name, x in examples(16).items()} for i in range(16)]
+    attempt("sharded", lambda: list(ex.DataLoader(iter(samples[RANK::2]), 4)))
+    noisy = (sample | {"x": sample["x"] + RANK, "id": i} for i, sample in enumerate(samples))
+    print(f"augmented: {len(list(ex.DataLoader(noisy, 4)))} batches")
+    peeked = ex.DataLoader(samples, 4, shuffle=True)
+    if RANK:
+        next(iter(peeked))
+    attempt("peek", lambda: train_on(peeked))
+    peeked.set_epoch(2)
+    train_on(peeked)
     attempt("alone", lambda: ex.fit(state, classify, loader, steps=1))
     for _ in range(1 + RANK):
         state, _ = step(state, examples(4))

@@ -12,6 +12,8 @@ from hypothesis import given, strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import embrax as ex
+from embrax.data.loader import aside
+from embrax.data.order import Shuffled
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -72,16 +74,84 @@ def test_batches_are_numpy_copies_made_without_a_thread():
     assert x.tolist() == [0, 1, 2, 3]
 
 
-def test_each_full_pass_is_a_new_epoch_and_a_peek_is_not():
+@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_each_pass_is_a_new_epoch_however_early_it_is_left(count, by_sampler):
+    order = {"sampler": ex.DistributedSampler(32, 1, 0)} if by_sampler else {"shuffle": True}
+    loader = ex.DataLoader(np.arange(32), 4, **order)
+    passes = [rows(itertools.islice(loader, count)) for _ in range(200)]
+    epochs = [Shuffled(32, 0, epoch)(0, 32).reshape(8, 4).tolist() for epoch in range(200)]
+    assert passes == [epoch[:count] for epoch in epochs]
+    assert len(np.unique(passes)) == 32
+
+
+def test_a_placed_loader_survives_one_peek_and_then_moves_on():
     loader, twin = (ex.DataLoader(np.arange(20), 6, shuffle=True, seed=5) for _ in range(2))
-    epochs = [rows(twin) for _ in range(3)]
-    assert epochs[0] != epochs[1] != epochs[2]
-    next(iter(loader))
-    assert rows(itertools.islice(loader, 4)) == epochs[0]
-    assert loader.epoch == 1
-    assert rows(loader) == epochs[1]
-    loader.set_epoch(0)
-    assert rows(loader) == epochs[0]
+    epochs = [rows(twin) for _ in range(4)]
+    loader.set_epoch(1)
+    peeks = [next(iter(loader)).tolist() for _ in range(3)]
+    assert peeks == [epochs[1][0], epochs[1][0], epochs[2][0]]
+    loader.set_epoch(2)
+    assert [rows(itertools.islice(loader, 2)) for _ in range(2)] == [x[:2] for x in epochs[2:]]
+
+
+def test_two_passes_side_by_side_are_two_epochs():
+    loader, twin = (ex.DataLoader(np.arange(20), 6, shuffle=True) for _ in range(2))
+    first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert [rows(x) for x in (first, second, loader)] == [rows(twin) for _ in range(3)]
+
+
+class Epochs:
+    """Sample `i` is `i` plus a hundred for each epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return 100 * self.epoch + index
+
+
+class Wrapper:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.inner[0][index]
+
+
+def test_the_epoch_reaches_a_dataset_inside_wrappers():
+    loader = ex.DataLoader(Wrapper([Wrapper({0: Epochs()})]), 2)
+    assert [rows(loader) for _ in range(3)] == [[[0, 1]], [[100, 101]], [[200, 201]]]
+
+
+def test_evaluating_a_wrapper_leaves_the_epoch_of_a_dataset_that_training_shares():
+    shared = Epochs()
+    shared.set_epoch(3)
+    with aside(validation := ex.DataLoader(Wrapper([shared]), 2)):
+        list(validation)
+    assert shared.epoch == 3
+
+
+@pytest.mark.parametrize("pad", [None, 0])
+def test_evaluation_counts_no_sample_twice_that_a_sampler_repeats(monkeypatch, pad):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    seen = []
+    for rank in range(4):
+        monkeypatch.setattr(jax, "process_index", lambda rank=rank: rank)
+        data = np.arange(10)[:, None]
+        with aside(loader := ex.DataLoader(data, 2, sampler=ex.DistributedSampler(10), pad=pad)):
+            seen += [row[0] for batch in rows(loader) for row in batch]
+    assert sorted(seen) == list(range(10))
 
 
 def test_set_epoch_in_a_pass_holds_for_the_next():
@@ -171,7 +241,10 @@ def test_samples_that_do_not_stack_are_named(samples, match):
         (np.ones(3), {"prefetch": -1}, "prefetch"),
         (np.ones(3), {"collate_fn": 3}, "collate_fn"),
         (np.ones(3), {"device": []}, "device must be"),
-        (np.ones(3), {"device": "cpu:99"}, "no device 'cpu:99'"),
+        (np.ones(3), {"device": "cpu:99"}, "got 'cpu:99'. This process has"),
+        (np.ones(3), {"workers": -1}, "workers"),
+        (np.ones(3), {"transform": 3}, "transform must be"),
+        (np.ones(3), {"transform": lambda x: x}, r"transform\(sample, rng\)"),
         (np.ones(3), {"sampler": [0], "shuffle": True}, "sampler decides the order"),
         (np.ones(3), {"sampler": iter([0])}, "__len__"),
         (np.ones(3), {"sampler": ex.DistributedSampler(4, 1, 0)}, "for 4 samples.*has 3"),
@@ -204,6 +277,7 @@ def test_a_sampler_chooses_the_rows_and_follows_the_epochs():
     epochs = [list(twin) for _ in range(3)]
     assert len(loader) == 3
     next(iter(loader))
+    sampler.set_epoch(0)
     assert [np.concatenate(list(loader)).tolist() for _ in range(3)] == epochs
     for owner in (sampler, loader):
         owner.set_epoch(1)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import random
 
 import jax
 import numpy as np
@@ -9,6 +10,23 @@ from hypothesis import given, strategies as st
 import embrax as ex
 
 X = np.arange(10)
+RELEASED_STATE = {
+    "version": 1,
+    "epoch": 1,
+    "batch": 2,
+    "of": {
+        "data length": 10,
+        "data layout": "data: int64[10]",
+        "data fingerprint": "5c4c59296ffc2095",
+        "batch_size": 3,
+        "shuffle": True,
+        "seed": 0,
+        "drop_last": False,
+        "sampler": None,
+        "has collate_fn": False,
+    },
+}
+RELEASED_BATCHES = [[9, 1, 3], [7]]
 
 
 def make(data=X, batch_size=3, **options):
@@ -114,20 +132,56 @@ def test_a_damaged_state_is_refused(damage):
     assert loader.epoch == 0
 
 
-def test_resuming_a_sampler_that_cannot_repeat_itself_warns():
-    class Random:
-        rng = np.random.default_rng(0)
+class Shuffling:
+    """A sampler or a stream of `range(10)`, in a new order each time."""
 
-        def __len__(self):
-            return 10
+    def __init__(self, kind):
+        held = {
+            "Generator": np.random.Generator(np.random.Philox()),
+            "RandomState": np.random.RandomState(),
+            "Random": random.Random(),
+            "np.random": np.random,
+            "random": random,
+        }
+        self.rng = held.get(kind)
 
-        def __iter__(self):
-            return iter(self.rng.permutation(10))
+    def __len__(self):
+        return 10
 
-    loader, other = make(sampler=Random()), make(sampler=Random())
-    head = take(loader, 2)
+    def __iter__(self):
+        order = list(range(10))
+        (self.rng or np.random.default_rng()).shuffle(order)
+        return iter(order)
+
+
+BUILDERS = pytest.mark.parametrize(
+    "build",
+    [lambda x: make(sampler=x), lambda x: make(x, shuffle=False)],
+    ids=["sampler", "stream"],
+)
+
+
+@BUILDERS
+@pytest.mark.parametrize("kind", ["Generator", "RandomState", "Random", "np.random", "random"])
+def test_a_random_order_is_drawn_again_to_resume_inside_it(build, kind):
+    loader, other = build(Shuffling(kind)), build(Shuffling(kind))
+    head = take(loader, 6)[4:]
+    other.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert sorted(itertools.chain(*head, *take(other, 2))) == X.tolist()
+
+
+@BUILDERS
+def test_an_order_that_cannot_be_drawn_again_is_refused_inside_an_epoch(build):
+    loader, other = build(Shuffling(None)), build(Shuffling(None))
+    take(loader, 2)
     other.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="Random gives a new order each time"):
-        iter(other)
-    loader.load_state_dict(loader.state_dict())
-    assert sorted(itertools.chain(*head, *take(loader, 2))) == X.tolist()
+    with pytest.raises(ex.ConfigError, match="Shuffling cannot repeat the order"):
+        list(other)
+    other.set_epoch(1)
+    assert sorted(itertools.chain(*take(other, 4))) == X.tolist()
+
+
+def test_a_state_that_the_release_wrote_still_loads():
+    loader = make(workers=2)
+    loader.load_state_dict(RELEASED_STATE)
+    assert take(loader, 2) == RELEASED_BATCHES

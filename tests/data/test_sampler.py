@@ -46,14 +46,13 @@ def test_order_depends_on_seed_and_epoch_alone():
     assert len({order(*pair) for pair in pairs}) == len(pairs)
 
 
-def test_only_a_full_pass_moves_to_the_next_epoch():
-    sampler = ex.DistributedSampler(20)
-    next(iter(sampler))
-    assert sampler.epoch == 0
-    first = list(itertools.islice(sampler, 20))
-    assert sampler.epoch == 1
-    assert list(sampler) != first
-    assert sampler.epoch == 2
+def test_each_pass_is_a_new_epoch_unless_one_was_chosen():
+    sampler, epochs = ex.DistributedSampler(20), [Shuffled(20, 0, e)(0, 20) for e in range(4)]
+    for count, epoch in zip((3, 20, 1, 20), epochs, strict=True):
+        assert list(itertools.islice(sampler, count)) == epoch[:count].tolist()
+    for _ in range(2):
+        sampler.set_epoch(1)
+        assert next(iter(sampler)) == epochs[1][0]
 
 
 def test_defaults_come_from_the_process_group(monkeypatch):

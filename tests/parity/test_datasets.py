@@ -7,6 +7,8 @@ import torch
 from torch.utils import data as torch_data
 
 import embrax as ex
+from embrax.data.feed import Feed
+from embrax.data.identity import data_fingerprint
 from tests.support import KEY, new_state
 
 X, Y = torch.arange(14.0).reshape(7, 2), torch.arange(7)
@@ -92,10 +94,88 @@ def test_a_run_on_torchs_loader_and_distributed_sampler_resumes_with_each_sample
     assert sum(expected[:4]) == sum(expected[4:]) == 2**12 - 1
 
 
-def test_a_run_on_torchs_shuffling_loader_says_when_it_resumes_inside_an_epoch(tmp_path):
-    visits(tmp_path, 2, shuffle=True, generator=torch.Generator().manual_seed(0))
-    with pytest.warns(ex.EmbraxWarning, match="may repeat some samples"):
-        visits(tmp_path, 4, shuffle=True, generator=torch.Generator().manual_seed(1))
+@pytest.mark.parametrize("stop", [2, 4, 6])
+@pytest.mark.parametrize("is_seeded", [False, True])
+def test_a_run_on_torchs_shuffling_loader_resumes_to_the_unbroken_run(tmp_path, stop, is_seeded):
+    def order(seed):
+        generator = torch.Generator() if is_seeded else torch.default_generator
+        generator.manual_seed(seed)
+        return {"shuffle": True, "generator": generator if is_seeded else None}
+
+    theirs = torch_data.DataLoader(TWELVE, 3, **order(0))
+    expected = [int((2**ids).sum()) for _ in range(3) for _, ids in theirs]
+    visits(tmp_path, stop, **order(0))
+    assert visits(tmp_path, 12, **order(1)) == expected
+
+
+def test_torchs_random_sampler_resumes_inside_an_epoch():
+    def make():
+        return ex.DataLoader(np.arange(12), 3, sampler=torch_data.RandomSampler(range(12)))
+
+    loader, resumed = make(), make()
+    head = next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(np.concatenate([head, *resumed])) == list(range(12))
+
+
+class Dated(Records):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("loader", [ex.DataLoader, torch_data.DataLoader])
+def test_the_epoch_reaches_datasets_inside_torchs_wrappers(loader):
+    data = torch_data.Subset(torch_data.ConcatDataset([Dated(), Dated()]), [0, 13])
+    feed = Feed(loader(data, 2))
+    for epoch in range(3):
+        assert feed.take().tolist() == [epoch, epoch]
+        feed.next_epoch()
+
+
+@pytest.mark.parametrize("loader", [ex.DataLoader, torch_data.DataLoader])
+def test_the_fingerprint_sees_through_torchs_wrappers(loader):
+    def of(x=X, indices=(0, 3, 9), **options):
+        parts = [torch_data.TensorDataset(x, Y), Records()]
+        data = loader(torch_data.Subset(torch_data.ConcatDataset(parts), indices), 2, **options)
+        return data_fingerprint(data)
+
+    assert of() == of(X.clone(), shuffle=True)
+    assert len({of(), of(X + (X == 5)), of(indices=(0, 3, 8))}) == 3
+    assert data_fingerprint(X.bfloat16()) == data_fingerprint(jnp.asarray(X.numpy(), "bfloat16"))
+
+
+def test_workers_send_rows_of_tensors_and_not_the_whole_tensor():
+    data = torch_data.TensorDataset(
+        torch.arange(2.0**20).reshape(-1, 4), torch.ones(2**18).bfloat16()
+    )
+    got = []
+    loader = ex.DataLoader(data, 2, sampler=[0, 5], workers=2, collate_fn=lambda x: got.extend(x))
+    list(loader)
+    assert [x.untyped_storage().nbytes() for x in got[1]] == [16, 2]
+    assert got[1][0].tolist() == [20, 21, 22, 23]
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_grain_pipeline_trains_with_fit_and_resumes(tmp_path, stop):
+    def pipeline():
+        samples = grain.MapDataset.range(12).seed(0).shuffle().repeat(2)
+        noisy = samples.random_map(lambda i, rng: (rng.random(1, np.float32), i))
+        return noisy.batch(3).to_iter_dataset(grain.ReadOptions(2, 2))
+
+    def loss_fn(model, batch):
+        return model(batch[0]).mean(), {"bits": ex.Sum((2 ** batch[1]).sum())}
+
+    state = new_state(ex.nn.Linear(1, 1).init(KEY))
+    for steps in (stop, 8):
+        result = ex.fit(
+            state, loss_fn, pipeline(), steps=steps, checkpoint_dir=tmp_path, progress=False
+        )
+    assert list(result.history["bits"]) == [(2**ids).sum() for _, ids in pipeline()]
+    weight = state.model.weight - 0.1 * sum(x.mean() for x, _ in pipeline())
+    np.testing.assert_allclose(result.state.model.weight, weight, atol=1e-6)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.blame import blame
@@ -25,6 +26,12 @@ def require_at_least(name: str, value: Any, minimum: int) -> int:
 
 def require_positive(name: str, value: Any) -> int:
     return require_at_least(name, value, 1)
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise ConfigError(f"{name} must be True or False, but got {value!r}.")
+    return bool(value)
 
 
 def require_probability(name: str, value: Any) -> float:

@@ -18,6 +18,9 @@ from embrax.core.errors import ConfigError, EmbraxError
 _MESSAGE_BYTES = 2048
 _TEXT_LIMIT = 300
 
+loader_claims: dict[str, int] = {}
+"""Of the loader last read. A process that alone left a pass early is an epoch ahead of the rest."""
+
 
 def _gather(message: Any) -> list[Any]:
     from jax.experimental import multihost_utils
@@ -33,7 +36,7 @@ def exchange(activity: str, value: Any = None, **must_agree: object) -> list[Any
     """Every process's small JSON `value`, in process order.
 
     Raises on all processes unless all are at the same `activity`, and each keyword has the same
-    `str` on all of them.
+    `str` on those that pass it as on process 0.
     """
     if jax.process_count() == 1:
         return [value]
@@ -52,7 +55,7 @@ def exchange(activity: str, value: Any = None, **must_agree: object) -> list[Any
                 "the same calls in the same order."
             )
         for name in theirs:
-            if theirs[name] != first[1].get(name):
+            if theirs[name] != first[1].get(name, theirs[name]):
                 raise ConfigError(
                     f"The processes disagree on the {name.replace('_', ' ')}: process 0 has "
                     f"{first[1].get(name)}, but process {rank} has {theirs[name]}. Run the same "

@@ -1,5 +1,6 @@
 """Turning other libraries' arrays into NumPy, and samples into a batch."""
 
+import mmap
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from embrax.core.arrays import require_fits
 from embrax.core.errors import ShapeError
-from embrax.data.checks import require_fits
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 Path: TypeAlias = tuple[Any, ...]
@@ -29,6 +30,17 @@ def is_array(value: object) -> bool:
         or is_tensor(value)
         or hasattr(type(value), "to_numpy")
     )
+
+
+def is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def spread(size: int, count: int = 64) -> list[int]:
+    """Up to `count` evenly spaced indices, with the first and the last."""
+    return sorted({i * (size - 1) // (count - 1) for i in range(count) if size})
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
@@ -96,7 +108,8 @@ def pad_for(path: Path) -> str:
 def checked(batch: Any) -> Any:
     def check(path: Any, leaf: Any) -> Any:
         leaf = to_numpy(leaf) if is_tensor(leaf) else leaf
-        require_fits(f"batch{jax.tree_util.keystr(path)}", leaf)
+        array = np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
+        require_fits(array, f"batch{jax.tree_util.keystr(path)}")
         return leaf
 
     batch = as_tree(batch)
@@ -162,7 +175,7 @@ def _stack(path: Path, values: Sequence[Any], indices: Sequence[int]) -> NDArray
             )
     if len({array.dtype for array in arrays}) > 1:  # Integers may be promoted to floats.
         for array in arrays:
-            require_fits(name, array)
+            require_fits(array, name)
     return np.stack(arrays)
 
 

@@ -1,42 +1,39 @@
-"""A place in any re-iterable of batches, over epochs."""
+"""A run's place in any iterable of batches, over epochs."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from embrax.core.errors import ConfigError, warn
+from embrax.core.errors import ConfigError
+from embrax.data.cursor import Position
+from embrax.data.generators import rewind, states_of, used_since
 from embrax.data.loader import (
     DataLoader,
-    fingerprint_of,
-    is_resumed,
+    accept_any_order,
+    cursor_of,
     own_copy,
     place_after,
     shares_of,
     stream_of,
 )
+from embrax.data.marks import are_same_samples, marks_of_batch
+from embrax.data.parts import tell_epoch
 
 END = object()
 
 
-def _set_epoch(source: Any, epoch: int) -> None:
-    """PyTorch's loader has no `set_epoch`, and leaves it to its sampler or dataset."""
-    if hasattr(source, "set_epoch"):
-        source.set_epoch(epoch)
-        return
-    batch_sampler = getattr(source, "batch_sampler", None)
-    parts = [getattr(source, name, None) for name in ("sampler", "dataset")]
-    for part in (*parts, batch_sampler, getattr(batch_sampler, "sampler", None)):
-        if part is not None and hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-
-
 class Feed:
-    """`epoch` counts this run's finished passes, and `batch` those taken of the current one."""
+    """`epoch` counts this run's finished passes, and `batch` those taken of the current one.
+
+    From `take` until `close`, whoever else reads an `ex.DataLoader` does not move it.
+    """
 
     def __init__(self, source: Any) -> None:
         self.source = source
         self.loader = source if isinstance(source, DataLoader) else None
+        self._cursor = None if self.loader is None else cursor_of(self.loader)
         self._stream = None if self.loader is None else stream_of(self.loader)
         self.is_one_shot = (
             self._stream.is_one_shot if self._stream else isinstance(source, Iterator)
@@ -46,24 +43,72 @@ class Feed:
         except (TypeError, NotImplementedError):
             self.length = None
         self.epoch = self.batch = 0
-        self.first_batch: str | None = None
-        """A hash of this pass's first batch, if the source is foreign."""
         self._pass: Any = None
-        self._ended_stream = False
+        self._ended_stream = self._holds_loader = False
+        self._beginning: dict[str, Any] = {}
+        self._is_restored = False
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the source has a position of its own, which a peek alone does not give it.
+
+        An `ex.DataLoader` gets one from `load_state_dict`, `set_epoch` or being read. An iterator
+        always has one.
+        """
+        if self._cursor is None:
+            return self.is_one_shot
+        return self._cursor.position.epoch > 0 or self._cursor.bookmark is not None
+
+    @property
+    def first_batch(self) -> str | None:
+        """How this pass over a foreign source began, as text for a checkpoint to keep.
+
+        Assigning it back repeats the source's shuffle, and checks that that worked.
+        """
+        beginning = self._beginning
+        if beginning and not self.batch and not self._is_restored:
+            now = states_of(self.source)
+            beginning = {"generators": {x: now[x] for x in beginning["generators"] if x in now}}
+        return json.dumps(beginning) if beginning else None
+
+    @first_batch.setter
+    def first_batch(self, text: str | None) -> None:
+        self._beginning = json.loads(text) if text and text.startswith("{") else {}
+        self._is_restored = True
+
+    def accept_any_order(self) -> None:
+        """Lets a resumed epoch go on even if the source cannot repeat its order."""
+        self._beginning.pop("marks", None)
+        if self.loader is not None:
+            accept_any_order(self.loader)
+
+    def start_at(self, epoch: int) -> None:
+        """Goes to the first batch of `epoch`."""
+        self._go(Position(epoch), epoch)
 
     def align(self, step: int) -> None:
         """Goes to where a run is after `step` steps, when no checkpoint says so."""
-        if self.length:
-            self.epoch, self.batch = divmod(step, self.length)
-        if self.loader is None or not (self.length or self._stream):
+        cursor = self._cursor
+        reached = Position(*divmod(step, self.length)) if self.length else Position()
+        if cursor is None:
+            self._go(reached, reached.epoch)
             return
-        place = self.loader.state_dict()
-        if step and is_resumed(self.loader):
-            self.epoch, self.batch = place["epoch"] if self._stream else self.epoch, place["batch"]
-        elif self._stream:
-            self.epoch, self.batch = place_after(self.loader, step)
-        epoch = max(place["epoch"], self.epoch)
-        self.loader.load_state_dict(place | {"epoch": epoch, "batch": self.batch})
+        epoch, own = cursor.position.epoch, cursor.bookmark if step else None
+        if self._stream and self.loader is not None:
+            is_known = own is not None and cursor.is_placed
+            reached = own if own and is_known else Position(*place_after(self.loader, step))
+        # A loader that has given fewer batches than the run has had steps joined it later.
+        if own is not None and (cursor.is_placed or own < reached):
+            self._go(Position(min(own.epoch, reached.epoch), own.batch), own.epoch)
+        else:
+            self._go(reached, max(epoch, reached.epoch))
+
+    def _go(self, position: Position, loader_epoch: int) -> None:
+        self.close()
+        self.epoch, self.batch = position
+        self._beginning, self._ended_stream = {}, False
+        if self._cursor is not None:
+            self._cursor.place(Position(loader_epoch, self.batch))
 
     def shares(self) -> tuple[int, ...] | None:
         """Each process's rows in the batch last taken, where the loader knows them."""
@@ -71,37 +116,57 @@ class Feed:
 
     def take(self) -> Any:
         """The next batch, or `END` once the pass is over."""
-        if self._pass is None:
-            if self.loader is None:
-                _set_epoch(self.source, self.epoch)
-            elif self.is_one_shot and self._ended_stream:
-                return END  # The loop then saves the run, which the loader's own error would lose.
-            self._pass = iter(self.source)
-            if self.loader is None:
-                self._skip()
-        epoch = self.source.epoch if self._stream else 0
-        batch = next(self._pass, END)
-        self._ended_stream = self._stream is not None and self.source.epoch > epoch
-        if self.loader is None and not self.batch:
-            self.first_batch = fingerprint_of(batch)
+        batch = self._take_foreign() if self._cursor is None else self._take_own()
         self.batch += batch is not END
         return own_copy(batch, self.source)
 
-    def _skip(self) -> None:
-        """Reads past the batches that a resumed run has had."""
-        for index in range(self.batch):
-            if (batch := next(self._pass, END)) is END:
+    def _take_own(self) -> Any:
+        cursor = self._cursor
+        assert cursor is not None
+        # A one-shot stream ends quietly, so that the run is saved before it is refused.
+        if (self.batch and self.is_at_end) or (self.is_one_shot and self._ended_stream):
+            return END
+        epoch, cursor.is_held, self._holds_loader = cursor.position.epoch, False, True
+        if self._pass is None:
+            cursor.place(Position(epoch, self.batch))
+            self._pass = iter(self.source)
+        batch = next(self._pass, END)
+        cursor.advance(cursor.position)
+        cursor.is_held = True
+        self._ended_stream = self._stream is not None and cursor.position.epoch > epoch
+        return batch
+
+    def _take_foreign(self) -> Any:
+        if self._pass is not None:
+            return next(self._pass, END)
+        source, known = self.source, self._beginning
+        tell_epoch(source, self.epoch)
+        # A checkpoint holds the generators and the first batch of process 0 only.
+        if known and (self.batch or self._is_restored) and jax.process_count() == 1:
+            rewind(source, known["generators"])
+        is_fixed = isinstance(source, list | tuple)
+        states = {} if is_fixed else states_of(source)
+        self._pass, self._is_restored = iter(source), False
+        batch = next(self._pass, END)
+        if not is_fixed and batch is not END:
+            marks = marks_of_batch(batch)
+            is_checked = self.batch and "marks" in known and not jax.process_index()
+            if is_checked and not are_same_samples(marks, known["marks"]):
+                raise ConfigError(
+                    f"The run stopped {self.batch} batches into an epoch, but that epoch now "
+                    "starts with other samples, so its rest would repeat some and miss others. "
+                    "Use ex.DataLoader, or a loader whose order depends on set_epoch alone. To go "
+                    'on all the same, pass resume="anyway".'
+                )
+            self._beginning = {"generators": used_since(source, states), "marks": marks}
+        for _ in range(self.batch):
+            if batch is END:
                 raise ConfigError(
                     f"The run stopped {self.batch} batches into an epoch, but the loader now has "
                     "fewer. Resume with the same data."
                 )
-            is_known = not index and self.first_batch and not jax.process_index()
-            if is_known and self.first_batch != fingerprint_of(batch):
-                warn(
-                    "The resumed epoch starts with another batch than it did, so it may repeat "
-                    "some samples and miss others. To resume exactly, use ex.DataLoader, or a "
-                    "loader whose batches depend on set_epoch alone."
-                )
+            batch = next(self._pass, END)
+        return batch
 
     @property
     def is_at_end(self) -> bool:
@@ -111,10 +176,18 @@ class Feed:
         return self.loader is not None and self.batch == self.length
 
     def next_epoch(self) -> None:
-        self.close()
+        self._close_pass()
         self.epoch, self.batch = self.epoch + 1, 0
+        if self._cursor is not None and (position := self._cursor.position).batch:
+            self._cursor.advance(Position(position.epoch + 1))
 
     def close(self) -> None:
+        """Ends the pass. A later `take` goes on from the same place."""
+        self._close_pass()
+        if self._cursor is not None and self._holds_loader:
+            self._cursor.is_held = self._holds_loader = False
+
+    def _close_pass(self) -> None:
         if not isinstance(self.source, Iterator) and hasattr(self._pass, "close"):
             self._pass.close()
         self._pass = None

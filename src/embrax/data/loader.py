@@ -1,54 +1,56 @@
 """The data loader."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from embrax.core.errors import ConfigError, RecordError, warn
+from embrax.core.checks import require_at_least, require_flag, require_positive
+from embrax.core.errors import ConfigError, RecordError
 from embrax.core.launchers import require_joined
+from embrax.core.processes import loader_claims
 from embrax.data.batches import Batcher, Batches, Order, split
-from embrax.data.checks import require_flag, require_whole
 from embrax.data.collate import Collate
+from embrax.data.cursor import Cursor, Position
+from embrax.data.draws import Draws, Opening
 from embrax.data.fields import read_pad
-from embrax.data.order import Indices, Shuffled
-from embrax.data.placement import as_placement, place
+from embrax.data.identity import held_data
+from embrax.data.order import Shuffled
+from embrax.data.parts import tell_epoch
+from embrax.data.placement import as_batch_placement, place
 from embrax.data.prefetch import prefetched
+from embrax.data.reader import Reader, Transform, require_two_arguments
 from embrax.data.sampler import DistributedSampler, draw, require_sampler
-from embrax.data.sources import Arrays, as_source, held_fingerprint
+from embrax.data.saved import STATE_VERSION, saved_position
+from embrax.data.sources import Arrays, Dataset, as_source
 from embrax.data.stream import Stream, groups
-
-_STATE_VERSION = 1
-
-
-class _Position(NamedTuple):
-    epoch: int = 0
-    start: int = 0
-    """The batch at which a pass over this epoch begins."""
-    batch: int = 0
-    """The batch that follows the last one handed out."""
+from embrax.data.workers import Workers, can_fork
 
 
 class DataLoader:
     """Batches of a dataset, in an order that depends on the seed and the epoch alone.
 
-    Each full pass moves to the next epoch. A pass that was left early begins again, so
-    `next(iter(loader))` costs no training data. With several processes `batch_size` is the global
-    batch, and each process reads its own contiguous share of it.
+    Each pass is a new epoch, unless `set_epoch` or `load_state_dict` has placed the loader. With
+    several processes `batch_size` is the global batch, and each process reads its own contiguous
+    share of it.
 
     Args:
         data: a pytree of arrays with a row for each sample, a list of samples, a dataset with
             `__len__` and `__getitem__`, or an iterable of samples, which may be endless.
         sampler: a sized iterable of indices. It alone decides what this process reads, and each
             batch takes `batch_size` of them.
+        transform: makes each sample anew, as `transform(sample, rng)`. `rng` is a NumPy generator
+            that depends on the seed, the epoch and the sample's index alone.
+        workers: how many forked processes read and transform samples. It changes no batch.
         pad: the value that fills each ragged field, as in `{"ids": 0, "labels": -100}`, or one
             number where a sample is one array. Batches then come in a few shapes.
         collate_fn: makes a batch from a list of samples. The default stacks them leaf by leaf.
         prefetch: how many batches a background thread reads ahead. The default is none for data
-            in memory, and 2 otherwise.
+            in memory with no transform, and 2 otherwise.
         device: a device, a sharding, or a list of devices to split the rows over. Without one,
             batches are NumPy arrays.
 
@@ -67,25 +69,33 @@ class DataLoader:
         drop_last: bool = False,
         sampler: Any = None,
         *,
+        transform: Transform | None = None,
+        workers: int = 0,
         pad: Any = None,
         collate_fn: Collate | None = None,
         prefetch: int | None = None,
         device: Any = None,
     ) -> None:
-        self.batch_size = require_whole("batch_size", batch_size, 1)
+        self.batch_size = require_positive("batch_size", batch_size)
         self.shuffle = require_flag("shuffle", shuffle)
-        self.seed = require_whole("seed", seed)
+        self.seed = require_at_least("seed", seed, 0)
         self.drop_last = require_flag("drop_last", drop_last)
-        if collate_fn is not None and not callable(collate_fn):
-            raise ConfigError(f"collate_fn must be a function, but got {collate_fn!r}.")
+        for name, function in (("collate_fn", collate_fn), ("transform", transform)):
+            if function is not None and not callable(function):
+                raise ConfigError(f"{name} must be a function, but got {function!r}.")
+        if transform is not None:
+            require_two_arguments(transform)
         self.collate_fn = collate_fn
+        self.transform = transform
+        self.workers = require_at_least("workers", workers, 0)
         self.sampler = sampler
         self._pad = None if pad is None else read_pad(pad)
-        self._source = as_source(data, self.batch_size, collate_fn, pad is not None)
+        by_sample = pad is not None or transform is not None
+        self._source = as_source(data, self.batch_size, collate_fn, by_sample)
         if prefetch is None:
-            prefetch = 0 if self._source.in_memory else 2
-        self.prefetch = require_whole("prefetch", prefetch)
-        self._placement = None if device is None else as_placement(device)
+            prefetch = 0 if self._source.in_memory and transform is None else 2
+        self.prefetch = require_at_least("prefetch", prefetch, 0)
+        self._placement = None if device is None else as_batch_placement(device)
         self._check_order()
         self._batcher = Batcher(
             self._source,
@@ -95,10 +105,10 @@ class DataLoader:
             sampler,
             collate_fn,
             self._pad,
+            Reader(self._source, transform, self.seed),
         )
-        self._position = _Position()
-        self._moves = 0
-        self._drawn: tuple[int, Indices] | None = None
+        self._cursor = Cursor(sampler)
+        self._draws = Draws()
 
     def _check_order(self) -> None:
         if isinstance(self._source, Stream) and (self.shuffle or self.sampler is not None):
@@ -108,7 +118,7 @@ class DataLoader:
                 "or pass list(data)."
             )
         if self.sampler is not None:
-            if self.shuffle or self.seed:
+            if self.shuffle or (self.seed and self.transform is None):
                 raise ConfigError(
                     "A sampler decides the order, so the loader cannot honour shuffle= or seed=. "
                     "Give them to the sampler."
@@ -129,89 +139,122 @@ class DataLoader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
-        return self._current().epoch
+        """The epoch of the batch that follows the last one handed out."""
+        return self._cursor.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. Naming a resumed epoch keeps the place in it."""
-        epoch, current = require_whole("epoch", epoch), self._current()
-        start = current.start if epoch == current.epoch else 0
-        self._move(_Position(epoch, start, start))
-
-    @property
-    def _is_resumed(self) -> bool:
-        """Whether the loader stands where `load_state_dict` put it, inside an epoch."""
-        _, start, batch = self._current()
-        return start == batch > 0
-
-    @contextlib.contextmanager
-    def _aside(self) -> Generator[None]:
-        """Passes in the block are whole, and afterwards the loader is where it was."""
-        position, moves, drawn = self._current(), self._moves, self._drawn
-        self._move(_Position(position.epoch))
-        try:
-            yield
-        finally:
-            self._record(position)
-            self._moves, self._drawn = moves, drawn
-
-    def _current(self) -> _Position:
-        # PyTorch's habit is to call set_epoch on the sampler, not on the loader.
-        epoch = getattr(self.sampler, "epoch", None) if hasattr(self.sampler, "set_epoch") else None
-        if isinstance(epoch, int) and epoch != self._position.epoch:
-            self._move(_Position(epoch))
-        return self._position
-
-    def _move(self, position: _Position) -> None:
-        """Goes to `position`, and stops passes that are under way from overwriting it."""
-        self._moves += 1
-        self._record(position)
-
-    def _record(self, position: _Position) -> None:
-        if position.epoch != self._position.epoch and hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(position.epoch)
-        self._position = position
+        self._cursor.set_epoch(require_at_least("epoch", epoch, 0))
 
     def __iter__(self) -> Generator[Any]:
         if self.sampler is None:
             require_joined()
-        epoch, start, _ = self._current()
-        if not isinstance(self._source, Arrays):
-            self._source.set_epoch(epoch)
-        if isinstance(self._source, Stream):
-            batches, is_empty = self._batcher.streamed(start), False
-        else:
-            numbers = range(start, len(self))
-            batches = self._batcher.indexed(self._order(epoch, start), epoch, self._size, numbers)
-            is_empty = not numbers
-        if (placement := self._placement) is not None:
-            batches = ((place(batch, placement), is_last) for batch, is_last in batches)
-        self._record(_Position(epoch + 1) if is_empty else _Position(epoch, start, start))
-        return self._pass(batches, epoch, start, self._moves)
+        if self._cursor.is_held and (exact := self._without_repeats) is not None:
+            return exact._pass(moves_cursor=False)
+        return self._pass(moves_cursor=not self._cursor.is_held)
 
-    def _pass(self, batches: Batches, epoch: int, start: int, moves: int) -> Generator[Any]:
-        with contextlib.closing(prefetched(batches, self.prefetch)) as ahead:
-            for done, (batch, is_last) in enumerate(ahead, start + 1):
+    @functools.cached_property
+    def _without_repeats(self) -> "DataLoader | None":
+        """For evaluation, where a sampler evens out the processes by repeating samples."""
+        sampler, count = self.sampler, jax.process_count()
+        if type(sampler).__name__ != "DistributedSampler" or sampler.num_replicas != count:
+            return None
+        if len(sampler) * count <= self._source.size:
+            return None
+        return DataLoader(
+            self._source.data,
+            self.batch_size * count,
+            seed=self.seed,
+            drop_last=self.drop_last,
+            transform=self.transform,
+            workers=self.workers,
+            pad=self._pad,
+            collate_fn=self.collate_fn,
+            prefetch=self.prefetch,
+            device=self._placement,
+        )
+
+    @property
+    def _follows_epoch(self) -> bool:
+        """Whether the epoch decides which samples a batch has."""
+        is_dealt = hasattr(self.sampler, "set_epoch") and getattr(self.sampler, "shuffle", True)
+        return (
+            self.shuffle
+            or is_dealt
+            or (isinstance(self._source, Stream) and self._source.has_epochs)
+        )
+
+    def _pass(self, moves_cursor: bool) -> Generator[Any]:
+        cursor, source = self._cursor, self._source
+        epoch, start = cursor.begin_pass() if moves_cursor else Position(self.epoch)
+        moves = cursor.moves if moves_cursor else None
+        if not isinstance(source, Arrays) and source.has_epochs:
+            # A validation Subset may share its dataset with a training pass that is under way.
+            tell_epoch(source.data, epoch, unwrap=moves_cursor)
+        if moves_cursor and not isinstance(source, Stream) and start >= len(self):
+            cursor.advance(Position(epoch + 1))
+            return
+        opening, skips, claim = None, cursor.skips, {}
+        if moves_cursor and self._follows_epoch:
+            data = "a stream" if isinstance(source, Stream) else f"{source.size} samples"
+            claim[f"count of passes left early, peeks included, over {data}"] = skips
+        if isinstance(source, Stream):
+            saved = self._draws.record(epoch) if start else {}
+            opening = Opening(source.data, self.batch_size, saved)
+        with contextlib.closing(self._batches(epoch, start, moves_cursor, opening)) as batches:
+            for done, (batch, is_last) in enumerate(batches, start + 1):
+                is_peek = done == start + 1 and not is_last
+                if opening and moves_cursor and done == start + 1:
+                    opening.report_to(self._draws, epoch)
+                if opening and not is_peek:  # One process alone may peek.
+                    opening.require_same_in_all_processes()
+                    opening = None
                 if is_last:
-                    ahead.close()  # zip() and islice() never ask for one more.
-                if moves == self._moves:
-                    self._record(_Position(epoch + 1) if is_last else _Position(epoch, start, done))
+                    batches.close()  # zip() and islice() never ask for one more.
+                if moves == cursor.moves:
+                    position = Position(epoch + 1) if is_last else Position(epoch, done)
+                    cursor.advance(position, is_peek=is_peek)
+                    cursor.skips = skips
+                loader_claims.clear()
+                loader_claims.update(claim)
                 yield batch
 
-    def _order(self, epoch: int, start: int) -> Order:
+    def _batches(
+        self, epoch: int, start: int, may_resume: bool, opening: Opening | None
+    ) -> Generator[tuple[Any, bool]]:
+        source, batcher, workers = self._source, self._batcher, None
+        batches: Batches
+        if isinstance(source, Arrays):
+            order = self._order(epoch, start, may_resume)
+            batches = batcher.sliced(order, self._size, range(start, len(self)))
+        else:
+            if opening is not None:
+                jobs = batcher.streamed(epoch, start, opening)
+            else:
+                order = self._order(epoch, start, may_resume)
+                jobs = batcher.indexed(order, epoch, self._size, range(start, len(self)))
+            read = ((batcher.reader.read(request), rest) for request, rest in jobs)
+            has_work = isinstance(source, Dataset) or self.transform is not None
+            if self.workers and has_work and can_fork():
+                workers = Workers(batcher.reader, self.workers)
+                read = workers.read_all(jobs)
+            batches = ((make(samples), is_last) for samples, (make, is_last) in read)
+        if (placement := self._placement) is not None:
+            batches = ((place(batch, placement), is_last) for batch, is_last in batches)
+        try:
+            yield from prefetched(batches, self.prefetch, workers.close if workers else None)
+        finally:
+            if workers is not None:
+                workers.close()
+
+    def _order(self, epoch: int, start: int, may_resume: bool) -> Order:
         if self.sampler is None:
             return Shuffled(self._size, self.seed, epoch) if self.shuffle else np.arange
-        if not (start and self._drawn and self._drawn[0] == epoch):
-            self._drawn = epoch, draw(self.sampler, epoch, self._source.size)
-            if start and not np.array_equal(
-                self._drawn[1], draw(self.sampler, epoch, self._source.size)
-            ):
-                warn(
-                    f"{type(self.sampler).__name__} gives a new order each time, so the rest of "
-                    "the resumed epoch repeats some samples and misses others. To resume exactly, "
-                    "use shuffle=True, or a sampler whose order depends on set_epoch alone."
-                )
-        indices = self._drawn[1]
+        sampler, size = self.sampler, self._source.size
+        if may_resume:
+            indices = self._draws.indices(sampler, epoch, start, size)
+        else:
+            indices = draw(sampler, epoch, size)
         return lambda first, last: indices[first:last]
 
     def _shares(self, batch_index: int) -> tuple[int, ...] | None:
@@ -228,7 +271,7 @@ class DataLoader:
         source = self._source
         if not steps or not isinstance(source, Stream) or source.is_one_shot:
             return 0, 0
-        source.set_epoch(0)
+        tell_epoch(source.data, 0)
         batches = groups(source.samples(), self.batch_size, self.drop_last)
         for count, (_, is_last) in enumerate(itertools.islice(batches, steps), 1):
             if is_last or count == steps:
@@ -254,45 +297,25 @@ class DataLoader:
             "sampler": described,
             "has collate_fn": self.collate_fn is not None,
             **({} if self._pad is None else {"pad": repr(self._pad)}),
+            **({} if self.transform is None else {"has transform": True}),
         }
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was handed out, as plain JSON values."""
-        epoch, _, batch = self._current()
-        return {"version": _STATE_VERSION, "epoch": epoch, "batch": batch, "of": self._identity()}
+        epoch, batch = self._cursor.position
+        state = {"version": STATE_VERSION, "epoch": epoch, "batch": batch, "of": self._identity()}
+        drawn = self._draws.record(epoch) if batch else {}
+        return state | {"drawn": drawn} if drawn else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass begin where `state` was taken. Other data or settings are refused."""
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise RecordError(f"Expected the result of DataLoader.state_dict(), but got {state!r}.")
-        if state["version"] != _STATE_VERSION:
-            raise RecordError(
-                f"The loader state has version {state['version']!r}, but this release of embrax "
-                f"reads version {_STATE_VERSION}. Load it with the release that wrote it."
-            )
-        saved, own = state.get("of"), self._identity()
-        if not isinstance(saved, Mapping):
-            raise RecordError("The loader state is damaged: it does not describe its data.")
-        differences = [
-            f"\n  {name} is {own.get(name)!r} here, but {saved.get(name)!r} in the state"
-            for name in {**own, **saved}
-            if saved.get(name) != own.get(name)
-        ]
-        if differences:
-            raise ConfigError(
-                f"The loader state is for different data or settings:{''.join(differences)}\n"
-                "Build the loader as it was, or start a new epoch with set_epoch instead."
-            )
-        try:
-            epoch, batch = (require_whole(name, state.get(name)) for name in ("epoch", "batch"))
-        except ConfigError as error:
-            raise RecordError(f"The loader state is damaged: {error}") from None
+        epoch, batch = saved_position(state, self._identity())
         if not isinstance(self._source, Stream) and batch >= max(len(self), 1):
             raise RecordError(
                 f"The loader state is at batch {batch}, but an epoch has {len(self)} batches."
             )
-        self._current()
-        self._move(_Position(epoch, batch, batch))
+        self._draws.keep(state.get("drawn") or {})
+        self._cursor.place(Position(epoch, batch))
 
     def __repr__(self) -> str:
         data = "a stream" if isinstance(self._source, Stream) else f"{self._source.size} samples"
@@ -302,12 +325,28 @@ class DataLoader:
         )
 
 
-def aside(loader: DataLoader) -> contextlib.AbstractContextManager[None]:
-    return loader._aside()
+@contextlib.contextmanager
+def aside(loader: DataLoader) -> Generator[None]:
+    """Passes in the block are whole, and leave the loader where it was."""
+    cursor = loader._cursor
+    was_held, cursor.is_held = cursor.is_held, True
+    try:
+        yield
+    finally:
+        cursor.is_held = was_held
 
 
-def is_resumed(loader: DataLoader) -> bool:
-    return loader._is_resumed
+@held_data.register
+def _data_of(loader: DataLoader) -> Any:
+    return loader._source.data
+
+
+def cursor_of(loader: DataLoader) -> Cursor:
+    return loader._cursor
+
+
+def accept_any_order(loader: DataLoader) -> None:
+    loader._draws.is_strict = False
 
 
 def stream_of(loader: DataLoader) -> Stream | None:
@@ -324,14 +363,8 @@ def shares_of(loader: DataLoader, batch_index: int) -> tuple[int, ...] | None:
 
 def order_of(loader: DataLoader) -> dict[str, Any]:
     """What decides the batches of a whole pass."""
-    return loader._identity() | {"epoch": loader.epoch if loader.shuffle else None}
-
-
-def fingerprint_of(batches: Any) -> str:
-    """A hash of the arrays that a loader, a list or a batch holds. It reads no sample."""
-    if isinstance(batches, DataLoader):
-        return held_fingerprint(batches._source)
-    return held_fingerprint(getattr(batches, "dataset", batches))
+    is_random = loader.shuffle or loader.transform is not None
+    return loader._identity() | {"epoch": loader.epoch if is_random else None}
 
 
 def own_copy(batch: Any, source: Any) -> Any:

@@ -7,20 +7,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from embrax.core.arrays import as_placement, require_fits
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.data.checks import require_fits
 
 
-def as_placement(device: Any) -> Any:
+def as_batch_placement(device: Any) -> Any:
     """A device or sharding, from one of those, a device's name or a list of devices."""
     if isinstance(device, str):
-        platform, _, index = device.partition(":")
-        try:
-            device = jax.local_devices(backend=platform)[int(index or 0)]
-        except (RuntimeError, IndexError, ValueError):
-            raise ConfigError(
-                f"There is no device {device!r}. This process has {jax.local_devices()}."
-            ) from None
+        device = as_placement(device)
     if isinstance(device, jax.Device) and device in jax.local_devices(backend=device.platform):
         return device
     device = [device] if isinstance(device, jax.Device) else device
@@ -60,7 +54,7 @@ def place(batch: Any, sharding: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if isinstance(leaf, np.ndarray):
             name = f"batch{jax.tree_util.keystr(path)}"
-            require_fits(name, leaf)
+            require_fits(leaf, name)
             if leaf.dtype.kind in "OSUMm" or leaf.dtype.names:
                 raise ShapeError(
                     f"{name} has dtype {leaf.dtype}, which no device holds. "

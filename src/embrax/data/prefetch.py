@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,8 +12,13 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def prefetched(items: Iterator[T], depth: int) -> Generator[T]:
-    """`items`, read at most `depth` ahead. Closing it ends its thread."""
+def prefetched(
+    items: Iterator[T], depth: int, interrupt: Callable[[], None] | None = None
+) -> Generator[T]:
+    """`items`, read at most `depth` ahead. Closing it ends its thread.
+
+    `interrupt` ends whatever that thread may be waiting for.
+    """
     if not depth:
         yield from items
         return
@@ -35,5 +40,7 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T]:
                 return
             yield item
     finally:
+        if interrupt is not None:
+            interrupt()
         # The garbage collector may close an abandoned pass from the reading thread itself.
         executor.shutdown(wait=threading.current_thread() is not reader, cancel_futures=True)

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from embrax.core.checks import require_at_least, require_flag, require_positive
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
 from embrax.core.launchers import require_joined
-from embrax.data.checks import require_flag, require_whole
 from embrax.data.order import Indices, Shuffled
+from embrax.data.parts import epoch_takers
 
 
 class DistributedSampler:
@@ -17,7 +18,7 @@ class DistributedSampler:
 
     All ranks have the same length: rounded up by wrapping around to the start of the order, or
     down with `drop_last`. `num_replicas` and `rank` default to JAX's process count and index.
-    Each full pass moves to the next epoch.
+    Each pass is a new epoch, unless `set_epoch` chose one.
 
     >>> [list(DistributedSampler(5, 2, rank, shuffle=False)) for rank in (0, 1)]
     [[0, 2, 4], [1, 3, 0]]
@@ -37,22 +38,23 @@ class DistributedSampler:
                 f"num_samples must be a count, but got a {type(num_samples).__name__}. "
                 "Pass len(dataset)."
             )
-        self.num_samples = require_whole("num_samples", num_samples)
+        self.num_samples = require_at_least("num_samples", num_samples, 0)
         if num_replicas is None:
             require_joined()
-        self.num_replicas = require_whole(
-            "num_replicas", jax.process_count() if num_replicas is None else num_replicas, 1
+        self.num_replicas = require_positive(
+            "num_replicas", jax.process_count() if num_replicas is None else num_replicas
         )
-        self.rank = require_whole("rank", jax.process_index() if rank is None else rank)
+        self.rank = require_at_least("rank", jax.process_index() if rank is None else rank, 0)
         if self.rank >= self.num_replicas:
             raise ConfigError(
                 f"rank must be below num_replicas, which is {self.num_replicas}, "
                 f"but got {self.rank}."
             )
         self.shuffle = require_flag("shuffle", shuffle)
-        self.seed = require_whole("seed", seed)
+        self.seed = require_at_least("seed", seed, 0)
         self.drop_last = require_flag("drop_last", drop_last)
         self.epoch = 0
+        self._is_in_pass = False
 
     def __len__(self) -> int:
         whole, rest = divmod(self.num_samples, self.num_replicas)
@@ -60,17 +62,16 @@ class DistributedSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass."""
-        self.epoch = require_whole("epoch", epoch)
+        self.epoch, self._is_in_pass = require_at_least("epoch", epoch, 0), False
 
     def __iter__(self) -> Iterator[int]:
-        return self._pass(self.epoch)
-
-    def _pass(self, epoch: int) -> Iterator[int]:
+        self.epoch += self._is_in_pass  # The last pass was left early.
+        epoch, self._is_in_pass = self.epoch, True
         indices = self._indices(epoch).tolist()
         yield from indices[:-1]
         # Before the last index, because zip() and islice() never ask for one more.
-        if self.epoch == epoch:
-            self.epoch += 1
+        if self._is_in_pass and self.epoch == epoch:
+            self.set_epoch(epoch + 1)
         yield from indices[-1:]
 
     def _indices(self, epoch: int) -> Indices:
@@ -85,6 +86,16 @@ class DistributedSampler:
             f"rank={self.rank}, shuffle={self.shuffle}, seed={self.seed}, "
             f"drop_last={self.drop_last})"
         )
+
+
+def note_pass(sampler: Any) -> None:
+    if type(sampler) is DistributedSampler:
+        sampler._is_in_pass = True
+
+
+def was_given_epoch(sampler: Any) -> bool:
+    """Whether `set_epoch` was called since `note_pass`, even with the epoch that it had."""
+    return type(sampler) is DistributedSampler and not sampler._is_in_pass
 
 
 def of_all_ranks(sampler: DistributedSampler, epoch: int) -> Callable[[int, int], Indices]:
@@ -115,14 +126,16 @@ def require_sampler(sampler: Any, size: int) -> None:
 
 def draw(sampler: Any, epoch: int, size: int) -> Indices:
     """Any sampler's indices for an epoch, checked against data of `size` samples."""
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
     if type(sampler) is DistributedSampler:
         indices = sampler._indices(epoch)
     else:
+        # A sampler may wrap another, and may hold the dataset, which the loader tells itself.
+        takers = [x for x in epoch_takers(sampler) if x is sampler or not hasattr(x, "__getitem__")]
+        for taker in takers:
+            taker.set_epoch(epoch)
         indices = np.asarray(sampler if hasattr(sampler, "__array__") else list(sampler))
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)  # The pass may have moved it on.
+        for taker in takers:
+            taker.set_epoch(epoch)  # The pass may have moved it on.
     if indices.shape != (len(sampler),) or (indices.size and indices.dtype.kind not in "iu"):
         raise ShapeError(
             f"A sampler of length {len(sampler)} must give that many whole numbers, but "

@@ -3,47 +3,35 @@
 import contextlib
 import functools
 import hashlib
-import inspect
-import itertools
-import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from numpy.typing import NDArray
 
+from embrax.core.arrays import require_fits
 from embrax.core.errors import ConfigError, ShapeError
-from embrax.data.checks import require_fits
 from embrax.data.collate import (
     Collate,
     as_tree,
-    assemble,
     checked,
     fix_for_shapes,
     flatten_sample,
     is_array,
-    is_tensor,
+    is_mapped,
     leaf_names,
     leaf_paths,
     pad_for,
+    spread,
     to_numpy,
 )
+from embrax.data.identity import held_data
 from embrax.data.order import Indices
-from embrax.data.stream import Stream, is_stream
+from embrax.data.parts import epoch_takers, is_stream
+from embrax.data.stream import Stream
 
 _HASHED_WHOLE = 2**20
 _HASHED_ROWS = 64
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
-
-
-def _spread(size: int) -> list[int]:
-    return sorted({i * (size - 1) // (_HASHED_ROWS - 1) for i in range(_HASHED_ROWS) if size})
 
 
 def _fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
@@ -55,28 +43,10 @@ def _fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
         elif array.nbytes <= _HASHED_WHOLE or not array.ndim:
             digest.update(array.tobytes())
         else:
-            for row in _spread(len(array)):
+            for row in spread(len(array)):
                 part = array[row : row + 1]
                 digest.update(part.flat[:: 1 + part.size // 4096].tobytes())
     return digest.hexdigest()
-
-
-def held_fingerprint(value: Any) -> str:
-    """A hash of the arrays and the lists of names that an object holds, a few levels deep."""
-
-    def held(value: Any, depth: int) -> Iterator[NDArray[Any]]:
-        if is_tensor(value) or isinstance(value, np.ndarray | jax.Array):
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):
-                yield to_numpy(value)
-        elif isinstance(value, list | tuple) and depth < 5:
-            for item in (value[index] for index in _spread(len(value))):
-                yield from [np.array(item)] if isinstance(item, str) else held(item, depth + 1)
-        elif depth < 5 and not isinstance(value, type) and not inspect.ismodule(value):
-            items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            for item in itertools.islice(items.values(), _HASHED_ROWS):
-                yield from held(item, depth + 1)
-
-    return _fingerprint(held(value, 0))
 
 
 def _layout(names: Iterable[str], arrays: Iterable[NDArray[Any]]) -> str:
@@ -104,15 +74,19 @@ class Arrays:
                 )
         self._arrays = [to_numpy(leaf) for leaf in leaves]
         self.size = len(self._arrays[0])
-        self.in_memory = not any(map(_is_mapped, self._arrays))
+        self.in_memory = not any(map(is_mapped, self._arrays))
         for name, array in zip(self._names, self._arrays, strict=True):
             if len(array) != self.size:
                 raise ShapeError(
                     f"The arrays must have one length, but {self._names[0]} has {self.size} rows "
                     f"and {name} has {len(array)}. Put the samples on the first axis of each."
                 )
-            if not _is_mapped(array):
-                require_fits(name, array)
+            if not is_mapped(array):
+                require_fits(array, name)
+
+    @property
+    def data(self) -> Any:
+        return self._structure.unflatten(self._arrays)
 
     def read(self, indices: Indices) -> Any:
         # np.take would first copy the whole of a strided array.
@@ -121,7 +95,7 @@ class Arrays:
             rows = zip(*columns, strict=True)
             return checked(self._collate_fn([self._structure.unflatten(row) for row in rows]))
         for name, column in zip(self._names, columns, strict=True):
-            require_fits(name, column)
+            require_fits(column, name)
         return self._structure.unflatten(columns)
 
     @functools.cached_property
@@ -162,39 +136,39 @@ class _Columns:
         return self._structure.unflatten([column[index] for column in self._columns])
 
 
+@held_data.register
+def _data_of(columns: _Columns) -> Any:
+    return columns._structure.unflatten(columns._columns)
+
+
 class Dataset:
     """Anything with `__len__` and `__getitem__`."""
 
-    def __init__(self, data: Any, collate_fn: Collate | None) -> None:
-        self._data = data
-        self._collate_fn = collate_fn
+    def __init__(self, data: Any) -> None:
+        self.data = data
         self.in_memory = isinstance(data, list | range | _Columns)
-        self.has_epochs = hasattr(data, "set_epoch")
+        self.has_epochs = bool(epoch_takers(data))
+        self.reads_many = callable(getattr(type(data), "__getitems__", None))
 
     @property
     def size(self) -> int:
-        return len(self._data)
-
-    def set_epoch(self, epoch: int) -> None:
-        if self.has_epochs:
-            self._data.set_epoch(epoch)
-
-    def read(self, indices: Indices) -> Any:
-        wanted = indices.tolist()
-        return assemble(self.samples(wanted), wanted, self._collate_fn)
+        return len(self.data)
 
     def samples(self, indices: list[int]) -> list[Any]:
-        if callable(getattr(type(self._data), "__getitems__", None)):
-            return list(self._data.__getitems__(indices))
-        return [self._sample(index) for index in indices]
+        """Several samples at once, from a dataset that `reads_many`."""
+        try:
+            return list(self.data.__getitems__(indices))
+        except Exception as error:
+            error.add_note(f"Raised while the DataLoader read the samples {indices}.")
+            raise
 
     def held(self) -> Iterator[Any]:
         """Every sample of data that is in memory."""
-        return map(self._data.__getitem__, range(self.size))
+        return map(self.data.__getitem__, range(self.size))
 
-    def _sample(self, index: int) -> Any:
+    def sample(self, index: int) -> Any:
         try:
-            return self._data[index]
+            return self.data[index]
         except Exception as error:
             error.add_note(f"Raised while the DataLoader read sample {index}.")
             raise
@@ -203,15 +177,15 @@ class Dataset:
     def identity(self) -> dict[str, Any]:
         if not self.in_memory:
             # Reading a sample may be slow, be random, or be another process's job.
-            return {"length": self.size, "layout": f"a {type(self._data).__name__}"}
+            return {"length": self.size, "layout": f"a {type(self.data).__name__}"}
         return {"length": self.size, **self._contents}
 
     @functools.cached_property
     def _contents(self) -> dict[str, str]:
         layout, arrays = "", []
-        for index in _spread(self.size):
+        for index in spread(self.size):
             with contextlib.suppress(TypeError, ValueError):  # Only a collate_fn can read it.
-                leaves, structure = flatten_sample(self._data[index])
+                leaves, structure = flatten_sample(self.data[index])
                 arrays += (found := [to_numpy(leaf) for leaf in leaves])
                 layout = layout or _layout(leaf_names("sample", structure), found)
         return {"layout": layout, "fingerprint": _fingerprint(arrays)}
@@ -255,15 +229,16 @@ def _refuse_ragged_columns(data: Any) -> None:
 
 
 def as_source(
-    data: Any, batch_size: int, collate_fn: Collate | None, is_padded: bool
+    data: Any, batch_size: int, collate_fn: Collate | None, by_sample: bool
 ) -> Arrays | Dataset | Stream:
+    """`by_sample` says that samples are padded or transformed, so they need not be alike."""
     if isinstance(data, list):
-        columns = collate_fn is None and not is_padded and _holds_columns(data, batch_size)
-        return Arrays(data, None) if columns else Dataset(data, collate_fn)
+        columns = collate_fn is None and not by_sample and _holds_columns(data, batch_size)
+        return Arrays(data, None) if columns else Dataset(data)
     data = as_tree(data)
     if is_array(data) or not jax.tree_util.all_leaves([data]):
-        if is_padded:
-            return Dataset(_Columns(data), collate_fn)
+        if by_sample:
+            return Dataset(_Columns(data))
         try:
             return Arrays(data, collate_fn)
         except ShapeError:
@@ -279,4 +254,4 @@ def as_source(
             "data must be a pytree of arrays, have __len__ and __getitem__, or be a stream of "
             f"samples in a fixed order, but got a {type(data).__name__}. {fix}"
         )
-    return Dataset(data, collate_fn)
+    return Dataset(data)

@@ -7,23 +7,9 @@ from typing import Any
 
 from embrax.core.errors import ConfigError
 from embrax.data.collate import flatten_sample
+from embrax.data.parts import epoch_takers
 
 _HEAD_BYTES = 2**27
-
-
-def is_stream(data: Any) -> bool:
-    """Whether `data` gives samples in an order of its own, and has no sample `i`."""
-    if not hasattr(type(data), "__iter__") or isinstance(data, set | frozenset):
-        return False
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        return True
-    # PyTorch's IterableDataset inherits a __getitem__ that raises.
-    for kind in type(data).__mro__:
-        if kind.__name__ == "IterableDataset":
-            return True
-        if "__getitem__" in vars(kind):
-            break
-    return False
 
 
 class Stream:
@@ -38,37 +24,33 @@ class Stream:
                 "data is a DataLoader, which gives batches and not samples. Pass its dataset, or "
                 "give it to ex.fit as it is."
             )
-        self._data = data
+        self.data = data
         # An iterator with an __iter__ of its own may rewind in it.
         start = type(data).__iter__
         may_rewind = inspect.isfunction(start) and start is not Iterator.__iter__
         self.is_one_shot = isinstance(data, Iterator) and not may_rewind
-        self.has_epochs = hasattr(data, "set_epoch")
+        self.has_epochs = bool(epoch_takers(data))
         self._was_read = False
 
     @property
     def size(self) -> int:
-        if not hasattr(self._data, "__len__"):
+        if not hasattr(self.data, "__len__"):
             raise TypeError(
-                f"The loader has no length, because its data, a {type(self._data).__name__}, has "
+                f"The loader has no length, because its data, a {type(self.data).__name__}, has "
                 "no __len__. Count the batches as you take them."
             )
-        return len(self._data)
+        return len(self.data)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"length": None, "layout": f"a {type(self._data).__name__}"}
-
-    def set_epoch(self, epoch: int) -> None:
-        if self.has_epochs:
-            self._data.set_epoch(epoch)
+        return {"length": None, "layout": f"a {type(self.data).__name__}"}
 
     def samples(self) -> Iterator[Any]:
         """One pass."""
         count = 0
         if not (self.is_one_shot and self._was_read):
             try:
-                for count, sample in enumerate(self._data, 1):  # noqa: B007
+                for count, sample in enumerate(self.data, 1):  # noqa: B007
                     self._was_read = True
                     yield sample
             except Exception as error:
@@ -76,7 +58,7 @@ class Stream:
                 raise
         if self._was_read and not count:
             raise ConfigError(
-                f"The loader's data, a {type(self._data).__name__}, can be read only once, and a "
+                f"The loader's data, a {type(self.data).__name__}, can be read only once, and a "
                 "pass has already begun on it. Pass an object whose __iter__ starts afresh, or "
                 "list(data)."
             )

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from embrax.core.arrays import require_fits
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.node import Node, leaves
-from embrax.core.processes import exchange
+from embrax.core.processes import exchange, loader_claims
 from embrax.core.tracing import is_traced
 from embrax.parallel.devices import by_rows, described
 from embrax.parallel.virtual import is_virtual, require_real
@@ -186,7 +186,7 @@ def place_batch(
         )
     if shares is None:
         shape = describe_batch(batch, with_rows=False)
-        shares = tuple(exchange(activity, rows, batch_shape=shape, **must_agree))
+        shares = tuple(exchange(activity, rows, batch_shape=shape, **loader_claims, **must_agree))
     if not any(shares):
         raise _empty()
     each = max(-(-share // count) for share, count in zip(shares, counts, strict=True))

@@ -1,10 +1,5 @@
 """A checkpoint knows its run, and one live run owns a folder."""
 
-import json
-import struct
-from pathlib import Path
-
-import numpy as np
 import optax
 import pytest
 
@@ -81,65 +76,3 @@ def test_a_second_live_run_is_refused_and_the_folder_is_free_afterwards(tmp_path
     with pytest.raises(ex.ConfigError, match="Another live run"):
         run(tmp_path, 1, callbacks=[Intrude()])
     assert run(tmp_path, 1).steps == 1
-
-
-def test_a_loader_that_shuffles_anew_is_warned_of_in_the_middle_of_an_epoch(tmp_path):
-    class Shuffling:
-        rng = np.random.default_rng(0)
-
-        def __iter__(self):
-            return (examples(4, seed) for seed in self.rng.permutation(50))
-
-    run(tmp_path, 2, loader=Shuffling())
-    with pytest.warns(ex.EmbraxWarning, match="may repeat some samples"):
-        run(tmp_path, 3, loader=Shuffling())
-
-
-def events_in(folder):
-    from tensorboardX.proto.event_pb2 import Event
-
-    for data in map(Path.read_bytes, sorted(folder.iterdir())):
-        while data:
-            (size,) = struct.unpack("<Q", data[:8])
-            yield Event.FromString(data[12 : 12 + size])
-            data = data[16 + size :]
-
-
-def test_a_run_that_dies_before_its_first_checkpoint_logs_each_step_once(tmp_path):
-    class Die(ex.callbacks.Callback):
-        def on_step(self, run):
-            if run.step == 3:
-                assert [x.step for x in events_in(tmp_path / "board")][-1] == 2
-                raise MemoryError
-
-    def attempt(*more):
-        logs = ex.callbacks.JSONLines(log), ex.callbacks.TensorBoard(tmp_path / "board")
-        run(tmp_path / "run", 4, callbacks=[*logs, *more], checkpoint_every=4, log_every=1)
-
-    (log := tmp_path / "log").write_text('{"step": 77}\n')
-    with pytest.raises(MemoryError):
-        attempt(Die())
-    attempt()
-    assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == [77, 1, 2, 3, 4]
-    assert [x.step for x in events_in(tmp_path / "board") if x.HasField("session_log")] == [1, 1]
-
-
-@pytest.mark.parametrize("url", ["gs://bucket/m", Path("s3://bucket/m"), "https://host/m"])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda url: ex.save({"w": np.ones(1)}, url),
-        lambda url: ex.load(nn.Linear(1, 1), url),
-        lambda url: ex.save_state(url, new_state(nn.Linear(1, 1).init(KEY))),
-        lambda url: run(url, 1),
-        ex.list_tensors,
-        ex.use_compilation_cache,
-        ex.callbacks.JSONLines,
-        ex.callbacks.TensorBoard,
-    ],
-)
-def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, use, url):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ex.ConfigError, match="is a URL"):
-        use(url)
-    assert not list(tmp_path.iterdir())

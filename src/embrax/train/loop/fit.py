@@ -15,7 +15,7 @@ from embrax.core.errors import ConfigError, warn
 from embrax.core.numerics import precision
 from embrax.core.processes import exchange
 from embrax.data.feed import Feed
-from embrax.data.loader import fingerprint_of
+from embrax.data.identity import data_fingerprint
 from embrax.parallel.extras import as_extra
 from embrax.records.atomic import PathLike
 from embrax.train.checkpoint.files import FileFolder
@@ -196,7 +196,7 @@ def fit(
     with contextlib.ExitStack() as stack:
         if folder:
             given = {"training": loader, "validation": validation}
-            data = {name: fingerprint_of(x) for name, x in given.items() if x is not None}
+            data = {name: data_fingerprint(x) or "" for name, x in given.items() if x is not None}
             stack.enter_context(folder.owned())
             keeper = Keeper(folder, journal, feed, data)
         is_resumed = keeper is not None and keeper.resume()
