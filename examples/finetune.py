@@ -31,3 +31,4 @@ print(f"held-out loss: {before:.3f} -> {after:.3f}")
 tokens = tuned.generate(tokenizer.encode("A class can implement").ids, max_new_tokens=24)
 print(tokenizer.decode(tokens.tolist()))
 ex.models.save_adapter(tuned, "adapter")  # peft reads this folder.
+tuned.save_pretrained("tuned")  # transformers reads this one: the merged model, and its tokenizer.

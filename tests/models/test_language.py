@@ -1,6 +1,5 @@
 """Caches, documents and generation, against the same model on whole, separate texts."""
 
-import functools
 import json
 
 import jax
@@ -11,26 +10,11 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.models import GPT2, Bert, Llama, ViT, from_config, from_pretrained, generate
+from embrax.models import Bert, Llama, ViT, from_config, from_pretrained, generate
+from tests.models.tiny import IDS, LLAMA, SIZES, built, close, run
+from tests.support import KEY
 
-KEY = jax.random.key(0)
-SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "initializer_range": 0.5}
-LLAMA = SIZES | {"vocab_size": 24, "num_key_value_heads": 2, "max_position_embeddings": 300}
-IDS = np.random.default_rng(0).integers(0, 24, (4, 12))
-run = jax.jit(lambda model, *inputs, **named: model(*inputs, **named))
 BOTH = pytest.mark.parametrize("name", ["llama", "gpt2"])
-
-
-@functools.cache
-def built(name):
-    if name == "gpt2":
-        return ex.map_params(GPT2(24, 300, 16, 2, 4), lambda _, x: 9 * x).init(KEY).eval()
-    return Llama(**LLAMA, model_type="mistral", sliding_window=5).init(KEY).eval()
-
-
-def close(ours, expected):
-    np.testing.assert_allclose(ours, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @BOTH

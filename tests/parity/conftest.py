@@ -13,10 +13,13 @@ def _seed_torch():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """Its name. Not every mirror of the Hub has it."""
+    """Its name. A mirror of the Hub that lacks the whole model answers 403 or 404."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        hf_hub_download(name, "model.safetensors")
+        hf_hub_download(name, "config.json")
     except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+        answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if getattr(answer, "status_code", None) not in (403, 404):
+            raise
+        pytest.skip(f"The Hub does not have {name}: {error}")
     return name

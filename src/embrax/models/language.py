@@ -1,7 +1,6 @@
 """What every model does that predicts the next token: its logits, its loss, and generation."""
 
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
@@ -24,6 +23,7 @@ from embrax.models.tokens import (
     positions_of,
     require_method,
     require_room,
+    takes,
 )
 from embrax.nn import functional as F
 
@@ -79,6 +79,10 @@ class LanguageModel(HubModel):
     counts its positions from 0. With `cache=`, from `empty_cache`, a call goes on from the tokens
     in it, and returns the new cache too.
     """
+
+    @property
+    def vocab_size(self) -> int:
+        raise NotImplementedError
 
     @property
     def max_positions(self) -> int:
@@ -188,7 +192,16 @@ class LanguageModel(HubModel):
         return self.logits(features[0], input_ids, attention_mask), features[1]
 
     def logits(self, features: Array, input_ids: Array, attention_mask: Array | None) -> Array:
-        return self.next_token_layer()(features)
+        """The output for these features. `loss` and `generate` follow a subclass's version."""
+        if getattr(self, "lm_head", True) is not None:
+            return self.next_token_layer()(features)
+        return self.other_output(features, input_ids, attention_mask)
+
+    def other_output(
+        self, features: Array, input_ids: Array, attention_mask: Array | None
+    ) -> Array:
+        """What the model gives with another head, or none."""
+        return features
 
     @overload
     def loss(  # type: ignore[overload-overlap]
@@ -257,37 +270,31 @@ class LanguageModel(HubModel):
                 return x
             return jnp.take_along_axis(x, jnp.maximum(before[..., :end, None], 0), -2)
 
-        if self._has_own_call():
-            logits = self._called_logits(*inputs, options)
-            loss = loss_of_logits(across_padding(logits), target, reduction)
-        else:
+        if (logits := self._logits_of_own_call(*inputs, options)) is None:
             require_method(self, "features", "loss", *inputs, **options)
             x = self.features(*inputs, **options)
-            if self._overriding("logits"):
-                loss = loss_of_logits(across_padding(self.logits(x, *inputs)), target, reduction)
-            else:
-                loss = loss_of_head(head, across_padding(x), target, reduction)
+            logits = None if type(self).logits is LanguageModel.logits else self.logits(x, *inputs)
+        if logits is None:
+            loss = loss_of_head(head, across_padding(x), target, reduction)
+        else:
+            loss = loss_of_logits(across_padding(logits), target, reduction)
         return loss[..., : length - 1] if reduction == "none" else loss  # type: ignore[no-any-return]
 
-    def _overriding(self, method: str) -> list[Any]:
-        """The versions of a method below the family's class, which is the one with the format."""
-        subclasses = itertools.takewhile(lambda x: "hub_format" not in vars(x), type(self).__mro__)
-        return [inspect.unwrap(vars(x)[method]) for x in subclasses if method in vars(x)]
-
-    def _has_own_call(self) -> bool:
-        """Whether a subclass's call gives other logits. One that calls `loss` is built on it."""
-        calls = self._overriding("__call__")
-        return bool(calls) and not any("loss" in call.__code__.co_names for call in calls)
-
-    def _called_logits(self, input_ids: Array, mask: Array | None, options: Any) -> Array:
+    def _logits_of_own_call(self, input_ids: Array, mask: Array | None, options: Any) -> Any:
+        """Those of a subclass's `__call__`, or `None` if it is for something else, as a loss is."""
+        subclasses = type(self).__mro__[: type(self).__mro__.index(LanguageModel)]
+        calls = [inspect.unwrap(vars(x)["__call__"]) for x in subclasses if "__call__" in vars(x)]
+        if not calls or any("loss" in call.__code__.co_names for call in calls):
+            return None
         inputs = (input_ids,) if mask is None else (input_ids, mask)
-        require_method(self, "__call__", "loss", *inputs, **options)
-        logits = self(*inputs, **options)
-        if getattr(logits, "shape", ())[:-1] != input_ids.shape:
-            raise ex.ConfigError(
-                f"loss takes the logits from {type(self).__name__}.__call__, which must give an "
-                "array (..., tokens, vocab_size). Give the method that returns more another name."
-            )
-        return logits  # type: ignore[no-any-return]
+        takes_all = takes(self, *inputs, **options)
+        if not takes_all and not takes(self, input_ids):
+            return None
+        outputs = jax.tree.leaves(self(*inputs, **options) if takes_all else self(input_ids))
+        shape = *input_ids.shape, getattr(self.next_token_layer(), "out_features", self.vocab_size)
+        logits = next((x for x in outputs if np.shape(x) == shape), None)
+        if logits is not None:
+            require_method(self, "__call__", "loss", *inputs, **options)
+        return logits
 
     generate = generate

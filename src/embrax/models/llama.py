@@ -252,10 +252,12 @@ class Llama(LanguageModel):
             raise ex.ConfigError("This model has no lm_head. Load it with head='causal_lm'.")
         return self.lm_head
 
-    def logits(self, features: Array, input_ids: Array, attention_mask: Array | None) -> Array:
+    def other_output(
+        self, features: Array, input_ids: Array, attention_mask: Array | None
+    ) -> Array:
         """A classifier reads each row's last token that is not padding."""
         if self.score is None:
-            return features if self.lm_head is None else self.lm_head(features)
+            return features
         ids, mask = check_tokens(input_ids, attention_mask)
         is_token = (
             (ids != self.config.pad_token_id) if self.config.pad_token_id is not None else True

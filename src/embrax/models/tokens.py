@@ -1,4 +1,4 @@
-"""Checking token ids, and where each token stands."""
+"""Checking what a model is called with, and where each token stands."""
 
 import inspect
 from typing import Any
@@ -63,16 +63,22 @@ def require_room(length: int, limit: int) -> None:
         )
 
 
+def takes(function: Any, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def require_method(model: Any, method: str, user: str, *args: Any, **kwargs: Any) -> None:
     """A subclass's own method is never passed over, so it has to take what `user` gives it."""
-    try:
-        inspect.signature(getattr(model, method)).bind(*args, **kwargs)
-    except TypeError as error:
+    if not takes(getattr(model, method, None), *args, **kwargs):
         wanted = ", ".join(["input_ids", "attention_mask", *(f"{name}=" for name in kwargs)])
         raise ex.ConfigError(
-            f"{user} calls {type(model).__name__}.{method}({wanted}), which does not take that: "
-            f"{error}. Add those arguments to it, and pass them on."
-        ) from None
+            f"{user} calls {type(model).__name__}.{method}({wanted}), which does not take those "
+            "arguments. Add them to it, and pass them on."
+        )
 
 
 def latest_token(mask: Any) -> Array:

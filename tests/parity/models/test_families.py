@@ -8,12 +8,24 @@ import pytest
 import torch
 import transformers as T
 from safetensors.torch import load_file, save_file
+from scipy import stats
 
 import embrax as ex
 from embrax import nn
-from embrax.models import from_pretrained
+from embrax.models import from_config, from_pretrained
 from embrax.models.parts import ACTIVATIONS
-from tests.parity.models.tiny import IDS, IMAGES, MASK, assert_close, inputs, output, run, saved
+from tests.parity.models.tiny import (
+    IDS,
+    IMAGES,
+    MASK,
+    OWN,
+    SIZES,
+    assert_close,
+    inputs,
+    output,
+    run,
+    saved,
+)
 
 LM, LABELS = "ForCausalLM", {"num_labels": 3}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -199,3 +211,63 @@ def test_a_masked_head_that_merging_unties_keeps_its_bias(tmp_path):
     model = nn.add_lora(from_pretrained(tmp_path), "*.decoder").init(jax.random.key(0))
     model.save_pretrained(tmp_path)
     assert_close(output(T.BertForMaskedLM.from_pretrained(tmp_path), IDS), output(theirs, IDS))
+
+
+@pytest.mark.parametrize(("family", "head"), [("Mistral", LM), ("GPT2", "LMHeadModel")])
+def test_without_a_mask_padding_is_found_as_transformers_finds_it(family, head, tmp_path):
+    theirs, ids = saved(tmp_path, family, head, pad_token_id=1), IDS[:, ::-1].copy()
+    options = {"max_new_tokens": 6, "min_new_tokens": 6}
+    expected = theirs.generate(torch.tensor(ids), **options).tolist()
+    assert from_pretrained(tmp_path).generate(ids, **options).tolist() == expected
+
+
+def test_rotary_settings_that_transformers_does_not_read_change_nothing(tmp_path):
+    saved(tmp_path, "Qwen3", LM, rope_parameters=YARN | {"attn_factor": 0.5, "other": 3})
+    expected = output(T.AutoModelForCausalLM.from_pretrained(tmp_path), IDS)
+    assert_close(run(from_pretrained(tmp_path), IDS), expected)
+
+
+def test_new_scaling_is_on_the_files_base_also_once_saved(tmp_path):
+    base = {"rope_theta": 1e6}
+    saved(tmp_path, "Qwen2", LM, rope_parameters=base | {"rope_type": "default"})
+    expected = output(
+        T.Qwen2ForCausalLM.from_pretrained(tmp_path, rope_parameters=YARN | base), IDS
+    )
+    ours = from_pretrained(tmp_path, rope_parameters=YARN)
+    assert_close(run(ours, IDS), expected)
+    ours.save_pretrained(tmp_path)
+    assert_close(output(T.AutoModelForCausalLM.from_pretrained(tmp_path), IDS), expected)
+
+
+def test_one_label_in_place_of_a_classification_gives_a_folder_that_transformers_reads(tmp_path):
+    about = LABELS | {"problem_type": "single_label_classification"}
+    saved(tmp_path, "Roberta", "ForSequenceClassification", **about)
+    ours = from_pretrained(tmp_path, num_labels=1).init(jax.random.key(0))
+    ours.save_pretrained(tmp_path)
+    theirs = T.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    assert_close(run(ours, IDS, MASK), output(theirs, IDS, MASK))
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("Qwen2", LM),
+        ("Qwen3", "ForSequenceClassification"),
+        ("GPT2", "LMHeadModel"),
+        ("Bert", "ForMaskedLM"),
+        ("Roberta", "ForSequenceClassification"),
+        ("ViT", "Model"),
+        ("ResNet", "ForImageClassification"),
+    ],
+)
+def test_every_tensor_of_a_new_model_starts_as_in_transformers(family, head, tmp_path):
+    settings = SIZES | OWN.get(family, {}) | {"initializer_range": 0.3, "pad_token_id": 1}
+    if family == "ResNet":
+        settings = {"embedding_size": 32, "hidden_sizes": [32, 64, 32, 32], "depths": [1] * 4}
+    config = getattr(T, f"{family}Config")(**settings, num_labels=40)
+    getattr(T, family + head)(config).save_pretrained(tmp_path)
+    theirs = ex.params(from_pretrained(tmp_path))
+    for path, ours in ex.params(from_config(tmp_path).init(jax.random.key(0))).items():
+        ours, expected = np.asarray(ours), np.asarray(theirs[path])
+        np.testing.assert_array_equal(ours == 0, expected == 0, err_msg=path)
+        assert stats.ks_2samp(ours.ravel(), expected.ravel()).pvalue > 1e-5, path

@@ -59,6 +59,16 @@ def test_berts_give_the_same_outputs(name, kind):
     )
 
 
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
+)
+def test_a_saved_folder_has_the_tokenizer_of_its_source(name, tmp_path):
+    from_pretrained(name).save_pretrained(tmp_path)
+    ours, theirs = (T.AutoTokenizer.from_pretrained(x)("Hello world") for x in (tmp_path, name))
+    assert ours == theirs
+    assert (tmp_path / "1_Pooling" / "config.json").exists() == ("sentence" in name)
+
+
 def test_vit_gives_the_same_logits_and_names_its_classes():
     name = "google/vit-base-patch16-224"
     images = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
@@ -69,7 +79,7 @@ def test_vit_gives_the_same_logits_and_names_its_classes():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("smollm2")
-def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, monkeypatch):
+def test_the_example_lowers_the_held_out_loss_and_exports_what_it_tuned(tmp_path, monkeypatch):
     example = Path(__file__).parents[3] / "examples" / "finetune.py"
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(example))
@@ -79,3 +89,9 @@ def test_the_example_lowers_the_held_out_loss_and_exports_its_adapter(tmp_path, 
     )
     tokens = np.asarray(names["tokens"])[None]
     assert output(theirs, tokens)[0, -25:-1].argmax(-1).tolist() == tokens[0, -24:].tolist()
+
+    tokenizer, prompt = T.AutoTokenizer.from_pretrained("tuned"), "A class can implement"
+    merged = T.AutoModelForCausalLM.from_pretrained("tuned")
+    text = merged.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=24)[0]
+    assert tokenizer.decode(text) == names["tokenizer"].decode(tokens[0].tolist())
+    assert tokenizer.chat_template == T.AutoTokenizer.from_pretrained(SMOL).chat_template

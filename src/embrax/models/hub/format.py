@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import embrax as ex
 from embrax.models.hub.source import Pretrained
+from embrax.models.tokens import takes
 
 
 class Reading(NamedTuple):
@@ -64,7 +65,9 @@ def construct(cls: Any, source: Pretrained, settings: Mapping[str, Any], *spent:
     """A `cls` with a config of these settings. `spent` are the file's other keys for them."""
     options = {name: x for name, x in settings.items() if name == "remat"}
     settings = {name: x for name, x in settings.items() if name not in options}
-    return cls(cls.config_type.of(source, settings, *spent), **options)
+    config = cls.config_type.of(source, settings, *spent)
+    # A subclass may pass on only keywords, or have another name for its first argument.
+    return cls(config, **options) if takes(cls, config) else cls(config=config, **options)
 
 
 def renamed(keys: Iterable[str], rules: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 import embrax as ex
 from embrax.models.hub.format import Format
 from embrax.models.hub.loading import load
-from embrax.models.hub.shards import save
+from embrax.models.hub.shards import save_model
 from embrax.models.hub.source import Pretrained
 
 
@@ -52,7 +52,7 @@ class HubModel(ex.Module):
         Adapters are merged and quantised weights expanded, both in float32 so that nothing is
         lost. Other weights keep their dtype. With `dtype`, all are stored in that.
         """
-        save(self, folder, max_shard_size, dtype)
+        save_model(self, folder, max_shard_size, dtype)
 
     def torch_name(self, path: str) -> str:
         """What transformers calls the module or parameter at `path`."""

@@ -22,7 +22,7 @@ from embrax.records.save import as_stored_dtype
 _HARMLESS = "config", "remat", "pooler", "p", "dropout", "num_embeddings", "out_features"
 
 
-def save(
+def save_model(
     model: Any, folder: str | os.PathLike[str], max_shard_size: int | str, dtype: DTypeLike | None
 ) -> None:
     model = _with_plain_layers(model)
