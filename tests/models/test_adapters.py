@@ -173,6 +173,41 @@ def test_a_folder_is_known_by_its_weights_and_not_by_its_name(has_fingerprint, t
         load_adapter(from_pretrained(tmp_path / "b/final"), folder)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "fits"),
+    [
+        ("bert-base-uncased", "google-bert/bert-base-cased", False),
+        ("roberta-base", "roberta-large", False),
+        ("openai-community/gpt2", "distilgpt2", False),
+        ("gpt2", "openai-community/gpt2", True),
+        ("moved", "some/model", True),
+        ("cached/first", "cached/mirror", True),
+        ("cached/first", "cached/other", False),
+        ("cached/first", "first", True),
+        ("cached/first", "other", False),
+        ("other", "cached/first", False),
+    ],
+)
+def test_pefts_base_is_told_by_the_weights_at_hand_or_else_by_its_name(
+    theirs, ours, fits, tmp_path, monkeypatch
+):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for name, seed in (("first", 0), ("mirror", 0), ("other", 1)):
+        llama(seed).save_pretrained(name)
+        shutil.copytree(name, f"models--cached--{name}/snapshots/main")
+    model = filled(nn.add_lora(base := llama(name_or_path=ours), "*.q_proj"))
+    save_adapter(model, "adapter", base_model=theirs)
+    lora = {f"base_model.model.{k}.weight": x for k, x in ex.trainable(model).items()}
+    ex.save(lora, "adapter/adapter_model.safetensors")
+    if fits:
+        assert_close(load_adapter(base, "adapter"), model, 0)
+    else:
+        with pytest.raises(ex.ConfigError, match=f"base model {theirs}, but this model is {ours}"):
+            load_adapter(base, "adapter")
+
+
 def test_a_lone_layer_is_refused(tmp_path):
     with pytest.raises(ex.ConfigError, match="lone LoRA"):
         save_adapter(filled(nn.LoRA(nn.Linear(2, 2))), tmp_path)

@@ -18,7 +18,7 @@ class GatedError(ex.ConfigError, FileNotFoundError):
 
 
 class NotFoundError(ex.EmbraxError, FileNotFoundError):
-    """The Hub said that it has no such file, or it may not be asked and the cache has none."""
+    """A folder or the Hub has no such file, or the Hub may not be asked and none is cached."""
 
 
 class Repository:

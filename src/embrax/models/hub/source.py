@@ -1,5 +1,6 @@
 """Finding a pretrained model's `config.json` and weights, in a folder or on the Hub."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -53,7 +54,7 @@ class Pretrained:
             r"\w[\w.-]*(/[\w.-]+)?", self.name
         )
         if not self.is_local and not is_name:
-            raise FileNotFoundError(f"There is no folder {self.name}.")
+            raise NotFoundError(f"There is no folder {self.name}.")
         if self.is_local:
             finish_interrupted_change(self.folder)
             self.config_file = self._local(config_name)
@@ -170,8 +171,20 @@ class Pretrained:
         if (file := max(named, default=None)) is None:
             is_adapter = (self.folder / "adapter_config.json").exists()
             fix = " It holds an adapter: load its base model, and call ex.models.load_adapter."
-            raise FileNotFoundError(f"{self.name} has no {name}.{fix if is_adapter else ''}")
+            raise NotFoundError(f"{self.name} has no {name}.{fix if is_adapter else ''}")
         return file
+
+
+def folder_at_hand(name: str) -> Path | None:
+    """The folder of that name, or else the Hub's cache of that model. Nothing is fetched."""
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return Path(folder)
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(file := try_to_load_from_cache(name, "config.json"), str):
+            return Path(file).parent
+    return None
 
 
 def fits(value: Any, kind: Any) -> bool:

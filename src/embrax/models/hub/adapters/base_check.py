@@ -18,10 +18,15 @@ from embrax.models.hub.adapters.fingerprint import (
     mark_of_array,
 )
 from embrax.models.hub.adapters.names import Tensor, in_body
-from embrax.models.hub.source import Pretrained
+from embrax.models.hub.source import Pretrained, folder_at_hand
 from embrax.records.formats.opening import open_weights
 
 _MOST_COMPARED = 48
+_HUB_NAME = re.compile(
+    r"\w[\w.-]*/[\w.-]+"
+    # The oldest models also go by a name without an owner.
+    r"|(distil)?gpt2(-medium|-large|-xl)?|(bert|(distil|xlm-)?roberta)-(base|large)[a-z-]*"
+)
 
 
 def _other_weights(source: Pretrained, detail: str) -> ex.ConfigError:
@@ -63,15 +68,12 @@ def check_name(source: Pretrained, base: ex.Module, replaced: Collection[str]) -
     """For an adapter that has no fingerprint, but names its base."""
     theirs = source.get("base_model_name_or_path", str, None)
     ours = names.setting_of(base, "name_or_path")
-    if not theirs or not ours:
+    if not theirs or not ours or theirs == ours:
         return
-    folders = [Path(os.path.expanduser(x)) for x in (theirs, ours)]
-    if all(map(os.path.isdir, folders)):
-        is_other = not os.path.samefile(*folders) and _hold_other_weights(folders, replaced)
-    else:
-        is_name = all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", x) for x in (theirs, ours))
-        is_other = is_name and not any(map(os.path.isdir, folders))
-        is_other = is_other and theirs.lower() != ours.lower()
+    first, second = folder_at_hand(theirs), folder_at_hand(ours)
+    is_other = _hold_other_weights([first, second], replaced) if first and second else None
+    if is_other is None:
+        is_other = _name_other_models(theirs, ours)
     if is_other:
         raise ex.ConfigError(
             f"{source.name} is an adapter for the base model {theirs}, but this model is {ours}. "
@@ -79,13 +81,21 @@ def check_name(source: Pretrained, base: ex.Module, replaced: Collection[str]) -
         )
 
 
-def _hold_other_weights(folders: list[Path], replaced: Collection[str]) -> bool:
-    """One folder may be a copy of the other, so some of their tensors are compared."""
+def _name_other_models(*both: str) -> bool:
+    """Only names on the Hub can tell: a folder may have been moved or renamed."""
+    if not all(_HUB_NAME.fullmatch(x) and not os.path.isdir(x) for x in both):
+        return False
+    has_owners = all("/" in x for x in both)
+    return len({x.lower() if has_owners else x.lower().rpartition("/")[2] for x in both}) > 1
+
+
+def _hold_other_weights(folders: list[Path], replaced: Collection[str]) -> bool | None:
+    """One may be a copy of the other, so some tensors are compared. `None` if none can be."""
     with contextlib.ExitStack() as stack:
         try:
             files = [stack.enter_context(open_weights(x, "")) for x in folders]
         except (ex.RecordError, OSError):
-            return False
+            return None
         keys = [{in_body(k): k for k in x.shapes if k not in x.unreadable} for x in files]
         common = sorted((keys[0].keys() & keys[1].keys()) - set(map(in_body, replaced)))
         count, pairs = min(len(common), _MOST_COMPARED), {}
@@ -95,4 +105,4 @@ def _hold_other_weights(folders: list[Path], replaced: Collection[str]) -> bool:
                 # A quantised weight was rounded by rows, which are columns in GPT-2's files.
                 turn = bool(re.search(r"\.c_\w+\.weight$", name))
                 pairs[name] = tuple(mark_of_array(x.T if turn else x) for x in (first, second))
-    return first_difference(pairs) is not None
+    return first_difference(pairs) is not None if pairs else None

@@ -22,6 +22,7 @@ from embrax.models.hub.adapters.base_check import check_fingerprint, check_name
 from embrax.models.hub.adapters.config import AdapterConfig
 from embrax.models.hub.adapters.names import Tensor
 from embrax.models.hub.adapters.save import contents
+from embrax.models.hub.remote import NotFoundError
 from embrax.models.hub.source import Pretrained
 from embrax.nn.functional.quantized import Packed, expand
 from embrax.nn.lora import with_adapters, with_new_layers
@@ -55,7 +56,7 @@ class _Folder:
         self.source, self.config = source, AdapterConfig(source)
         self.file = source.find(names.WEIGHTS) or source.find("adapter_model.bin")
         if self.file is None:
-            raise FileNotFoundError(f"{source.name} has no {names.WEIGHTS}.")
+            raise NotFoundError(f"{source.name} has no {names.WEIGHTS}.")
         with open_weights(self.file, "") as stored:
             # With bias="all", peft repeats some biases under its wrappers' names.
             keys = (x for x in stored.shapes if not re.search("modules_to_save|original_module", x))
