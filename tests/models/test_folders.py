@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import pickle
+import re
 import shutil
 import sys
 
@@ -129,6 +130,21 @@ def test_gpt2_generates_by_its_file(tmp_path):
     assert model.generate(IDS).shape == (4, 15)
     with pytest.raises(ex.ConfigError, match="suppress_tokens"):
         from_pretrained(folder_with(tmp_path, built("gpt2"), suppress_tokens=[3])).generate(IDS)
+
+
+@pytest.mark.parametrize("edited", ["", "attn$|self$|attention$", "^dropout$", r"\.dropout$"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_edited_dropout_rates_come_back(name, edited, tmp_path):
+    def rates(model):
+        found = {k: getattr(x, "p", getattr(x, "dropout", 0)) for k, x in ex.modules(model).items()}
+        return {path: x for path, x in found.items() if isinstance(x, float)}
+
+    model = FAMILIES[name]()
+    layers, chosen = ex.modules(model), [x for x in rates(model) if re.search(edited, x)]
+    fields = (f"{x}.{'p' if hasattr(layers[x], 'p') else 'dropout'}" for x in chosen)
+    model = ex.replace(model, dict.fromkeys(fields, 0.3))
+    assert edited or set(rates(model).values()) == {0.3}
+    assert rates(from_pretrained(folder_with(tmp_path, model))) == rates(model)
 
 
 def test_a_shortened_gpt2_is_saved_as_it_is(tmp_path):

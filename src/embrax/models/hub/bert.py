@@ -1,7 +1,7 @@
 """The folders of BERT, RoBERTa and XLM-RoBERTa."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import embrax as ex
 from embrax.models.hub.format import Format, Reading, Writing, construct
@@ -19,6 +19,10 @@ _HEADS = {
 
 class BertFormat(Format):
     heads = "classifier", "qa_outputs", "cls", "lm_head"
+    dropouts: ClassVar[Mapping[str, str]] = {
+        "hidden_dropout_prob": r"(embeddings|output)\.dropout$",
+        "attention_probs_dropout_prob": r"\.attention\.self$",
+    }
 
     def build(
         self, cls: Any, source: Pretrained, num_labels: int | None, settings: Mapping[str, Any]
@@ -50,12 +54,16 @@ class BertFormat(Format):
         return model, Reading(rename, "|".join(unused))
 
     def writing(self, model: Any) -> Writing:
-        params, head, found = ex.params(model), model.config.head, {}
+        params, head, found = ex.params(model), model.config.head, self.edited_rates(model)
         if (words := f"{model.body_prefix}embeddings.word_embeddings.weight") in params:
             found["vocab_size"] = params[words].shape[0]
         if head == "masked_lm":
             found["tie_word_embeddings"] = f"{model.masked_head_path}.decoder.weight" not in params
         config = model.config.changed(found)
+        rate = config.classifier_dropout
+        rate = config.hidden_dropout_prob if rate is None else rate
+        if getattr(model.dropout, "p", rate) != rate:
+            config = config.changed({"classifier_dropout": model.dropout.p})
         last = params.get("classifier.out_proj.weight", params.get("classifier.weight"))
         labels = 2 if head == "question_answering" else None if last is None else last.shape[0]
         ending = next((end for end, x in _HEADS.items() if x == head), "Model")

@@ -37,6 +37,8 @@ class Format:
 
     heads: ClassVar[tuple[str, ...]] = ()
     """The fields that `head=None` leaves empty."""
+    dropouts: ClassVar[Mapping[str, str]] = {}
+    """For each setting of a dropout rate, a regex of the paths of the layers that have it."""
 
     def depth(self, source: Pretrained) -> tuple[str, int]:
         """The setting that gives the number of blocks, and that number."""
@@ -56,6 +58,16 @@ class Format:
         raise ex.ConfigError(
             f"The keys of {type(model).__name__} are not transformers'. Use ex.save(model, path)."
         )
+
+    def edited_rates(self, model: Any) -> dict[str, float]:
+        """The dropout rates that layers were given afterwards, where a setting can say so."""
+        layers, found = ex.modules(model), {}
+        for setting, paths in self.dropouts.items():
+            chosen = (x for path, x in layers.items() if re.search(paths, path))
+            rates = {getattr(x, "p", getattr(x, "dropout", None)) for x in chosen}
+            if len(rates) == 1 and isinstance(rate := rates.pop(), int | float):
+                found[setting] = rate
+        return {key: x for key, x in found.items() if x != (getattr(model.config, key) or 0)}
 
     def torch_name(self, model: Any, path: str) -> str:
         return path

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import embrax as ex
 from embrax.models.hub.format import Format, Reading, Writing, construct
@@ -26,6 +26,7 @@ _UNREAD_ROTARY = "_unread_rope_parameters"
 
 class LlamaFormat(Format):
     heads = "lm_head", "score"
+    dropouts: ClassVar[Mapping[str, str]] = {"attention_dropout": r"\.self_attn$"}
 
     def build(
         self, cls: Any, source: Pretrained, num_labels: int | None, settings: Mapping[str, Any]
@@ -56,7 +57,8 @@ class LlamaFormat(Format):
         return model, Reading(rename, "|".join([r"rotary_emb\.inv_freq$", *absent]))
 
     def writing(self, model: Any) -> Writing:
-        params, found = ex.params(model), {"vocab_size": model.vocab_size}
+        params = ex.params(model)
+        found = {"vocab_size": model.vocab_size, **self.edited_rates(model)}
         ending = "Model" if model.score is None else "ForSequenceClassification"
         if model.lm_head is not None:
             ending = "ForCausalLM"

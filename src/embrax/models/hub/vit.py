@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import embrax as ex
 from embrax.models.hub.format import Format, Reading, Writing, construct
@@ -23,6 +23,10 @@ _IN_MEMORY = {
 
 class ViTFormat(Format):
     heads = ("classifier",)
+    dropouts: ClassVar[Mapping[str, str]] = {
+        "hidden_dropout_prob": r"(embeddings|output)\.dropout$",
+        "attention_probs_dropout_prob": r"\.attention\.attention$",
+    }
 
     def build(
         self, cls: Any, source: Pretrained, num_labels: int | None, settings: Mapping[str, Any]
@@ -45,9 +49,8 @@ class ViTFormat(Format):
     def writing(self, model: Any) -> Writing:
         head = ex.params(model).get("classifier.weight")
         labels = None if head is None else head.shape[0]
-        content = model.config.to_json(
-            "ViTForImageClassification" if labels else "ViTModel", labels
-        )
+        config = model.config.changed(self.edited_rates(model))
+        content = config.to_json("ViTForImageClassification" if labels else "ViTModel", labels)
         return Writing({key: x for key, x in content.items() if key != "head_dim" or x})
 
     def torch_name(self, model: Any, path: str) -> str:
