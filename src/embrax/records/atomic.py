@@ -74,9 +74,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     partial = partial_path(target)
     try:
         with open(partial, "xb") as file, locked(partial):
-            with contextlib.suppress(
-                OSError
-            ):  # It may be new, and some file systems have no modes.
+            # It may be new, and some file systems have no modes.
+            with contextlib.suppress(OSError):
                 shutil.copymode(target, partial)
             yield file
             file.flush()

@@ -41,11 +41,11 @@ class Change:
 def changing(folder: Path) -> Iterator[Change]:
     """Carries out the change after the block. If the block fails, the folder is as it was."""
     folder.mkdir(parents=True, exist_ok=True)
-    finish_interrupted_change(folder)
-    remove_abandoned(folder / _COMMITTED)
-    partial = partial_path(folder / _COMMITTED)
-    partial.mkdir(mode=0o700)
-    with locked(partial):
+    with _turn_to_write(folder), contextlib.ExitStack() as stack:
+        finish_interrupted_change(folder)
+        remove_abandoned(folder / _COMMITTED)
+        (partial := partial_path(folder / _COMMITTED)).mkdir(mode=0o700)
+        stack.enter_context(locked(partial))
         try:
             (change := Change(partial / _NEW)).staging.mkdir()
             yield change
@@ -59,6 +59,24 @@ def changing(folder: Path) -> Iterator[Change]:
         except OSError as error:
             error.add_note(f"The new save is whole. Loading {folder} with embrax puts it in place.")
             raise
+
+
+@contextlib.contextmanager
+def _turn_to_write(folder: Path) -> Iterator[None]:
+    """Waits for other writers, since a plan holds only for the folder as it was when planned."""
+    lock = partial_path(folder / _COMMITTED, "0" * 8)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            lock.mkdir()
+        with locked(lock, waits=True) as is_held:
+            if is_held is False:  # The writer before has removed it.
+                continue
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    lock.rmdir()
+            return
 
 
 def finish_interrupted_change(folder: Path) -> None:
@@ -105,7 +123,7 @@ def _commit(folder: Path, partial: Path) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-            finish_interrupted_change(folder)  # Another writer was first.
+            finish_interrupted_change(folder)  # Without locks, another writer can be first.
 
 
 def _inside(folder: Path, name: str) -> Path:

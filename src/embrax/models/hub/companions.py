@@ -3,14 +3,12 @@
 import contextlib
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import embrax as ex
-from embrax.models.hub.source import Pretrained
+from embrax.models.hub.source import Pretrained, folder_at_hand
 
 _GROUPS = {
     "tokenizer": (
@@ -80,6 +78,10 @@ def _parsed(files: Mapping[str, bytes], name: str, empty: Any) -> Any:
     return empty
 
 
+def came_with_generation_file(config: Any) -> bool:
+    return bool(config.companions and "generation" in config.companions.groups)
+
+
 def companions_to_write(config: Any, written: Mapping[str, Any]) -> list[Mapping[str, bytes]]:
     """The groups that still describe the model whose `config.json` is `written`."""
     groups = dict((config.companions or _left_at_source(config)).groups)
@@ -93,15 +95,7 @@ def companions_to_write(config: Any, written: Mapping[str, Any]) -> list[Mapping
 
 def _left_at_source(config: Any) -> Companions:
     """A model pickled by 0.1 holds none. Its folder does, if the same model is still there."""
-    name = config.name_or_path or ""
-    folder = Path(os.path.expanduser(name)) if name else None
-    if folder and not folder.is_dir():
-        folder = None
-        with contextlib.suppress(ImportError, ValueError):
-            from huggingface_hub import try_to_load_from_cache
-
-            file = try_to_load_from_cache(name, "config.json")
-            folder = Path(file).parent if isinstance(file, str) else None
+    folder = folder_at_hand(config.name_or_path or "")
     with contextlib.suppress(ex.EmbraxError, OSError):
         if folder and _describes((source := Pretrained(folder, None)).config, config):
             return read_companions(source)

@@ -26,6 +26,7 @@ ADAPTER = ("adapter_model.safetensors",)
 """For each kind of save, the files by which a reader finds its weights."""
 
 _FILES_KEY = "embrax.files"
+_ARCHITECTURE = "model_type", "hidden_size", "intermediate_size", "n_embd"
 
 
 class Weights(NamedTuple):
@@ -83,6 +84,10 @@ def _as_json(name: str, content: Mapping[str, Any], save_id: str) -> bytes:
         content = {**content, SAVE_FIELD: save_id}
     elif name.endswith(".index.json"):
         content = {**content, "metadata": {**content["metadata"], SAVE_FIELD: save_id}}
+    return json_bytes(content)
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, indent=2, default=dict).encode() + b"\n"
 
 
@@ -113,10 +118,10 @@ def _is_other_architecture(folder: Path, files: Mapping[str, bytes]) -> bool:
     """Then the folder's tokenizer is that of the model being replaced, and not this one's."""
     try:
         configs = (folder / "config.json").read_bytes(), files["config.json"]
-        old, new = (json.loads(config)["model_type"] for config in configs)
+        old, new = map(json.loads, configs)
+        return any(old[key] != new[key] for key in _ARCHITECTURE if key in old and key in new)
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    return bool(old != new)
 
 
 def _stage(

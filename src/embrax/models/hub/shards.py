@@ -13,8 +13,8 @@ import embrax as ex
 from embrax import nn
 from embrax.core.node import layout_of, ties
 from embrax.core.paths import matches
-from embrax.models.hub.companions import companions_to_write
-from embrax.models.hub.folder import MODEL, Weights, write_folder
+from embrax.models.hub.companions import came_with_generation_file, companions_to_write
+from embrax.models.hub.folder import MODEL, Weights, json_bytes, write_folder
 from embrax.models.hub.format import Writing
 from embrax.models.hub.source import Pretrained
 from embrax.records.save import as_stored_dtype
@@ -29,6 +29,12 @@ def save_model(
     writing = model.hub_format.writing(model)
     described = model.hub_format.build(type(model), Pretrained.of(writing.config), None, {})
     companions = companions_to_write(model.config, writing.config)
+    generation = writing.generation_config
+    is_implied = generation == getattr(described, "generation_config", None)
+    if generation and is_implied and not came_with_generation_file(model.config):
+        # It only repeats config.json, so a file of the user's keeps its place.
+        companions.append({"generation_config.json": json_bytes(generation)})
+        writing = writing._replace(generation_config=None)
     write_model(model, described, writing, folder, max_shard_size, dtype, companions)
 
 
