@@ -13,13 +13,13 @@ def _seed_torch():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """Its name. A mirror of the Hub that lacks the whole model answers 403 or 404."""
+    """Its name. A mirror of the Hub may not have it, and any other failure fails the test."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         hf_hub_download(name, "config.json")
     except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
         answer = getattr(error, "response", getattr(error.__cause__, "response", None))
-        if getattr(answer, "status_code", None) not in (403, 404):
+        if getattr(answer, "status_code", None) != 404:
             raise
         pytest.skip(f"The Hub does not have {name}: {error}")
     return name
