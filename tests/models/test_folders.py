@@ -125,6 +125,14 @@ def test_a_model_without_a_stop_token_comes_back_without(name, tmp_path):
     assert not from_pretrained(folder_with(tmp_path, built(name))).generation_config
 
 
+def test_generation_settings_may_be_numpys_numbers(tmp_path):
+    given = {"eos_token_id": np.int64(3), "temperature": np.float32(0.5)}
+    ex.replace(built("llama"), {"generation_config": given}).save_pretrained(tmp_path)
+    assert config_of(tmp_path, "generation_config.json") == {"eos_token_id": 3, "temperature": 0.5}
+    with pytest.raises(ex.ConfigError, match="JSON cannot hold"):
+        ex.replace(built("llama"), {"generation_config": {"a": print}}).save_pretrained(tmp_path)
+
+
 def test_gpt2_generates_by_its_file(tmp_path):
     model = from_pretrained(folder_with(tmp_path, built("gpt2"), max_new_tokens=3), remat=True)
     assert model.generate(IDS).shape == (4, 15)

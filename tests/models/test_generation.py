@@ -43,6 +43,12 @@ def test_a_pad_that_is_no_stop_token_is_masked_unless_a_mask_is_given(config, ke
     assert generate(fixed(**config), [[0, 0, 0, 5, 6]], 1, **keywords)[0, -1] == seen
 
 
+@pytest.mark.parametrize("pad", ["<pad>", 1.5, [0, 1]], ids=str)
+def test_a_pad_that_is_no_token_id_is_refused(pad):
+    with pytest.raises(ex.ConfigError, match="pad_token_id must be a token id"):
+        built("llama").generate([[5, 6]], 2, eos_token_id=3, pad_token_id=pad)
+
+
 def test_a_new_model_has_the_special_tokens_of_its_config():
     plain = built("gpt2")
     expected = plain.generate([[5, 6]], 2)[0, 2:].tolist()

@@ -173,6 +173,27 @@ def test_a_file_written_after_a_kill_is_not_deleted_by_the_recovery(tmp_path):
     assert set_aside(tmp_path) == {"config.json": b"edited"}
 
 
+@pytest.mark.parametrize("name", ["plan.json", "new/model.safetensors"])
+def test_a_half_copied_unfinished_save_costs_no_old_file(name, tmp_path):
+    built("llama").save_pretrained(tmp_path)
+    new, unfinished = negated(built("llama")), tmp_path / ".embrax-unfinished-save"
+    kills = interruptions(tmp_path, lambda: new.save_pretrained(tmp_path), "kill")
+    next(_ for _ in kills if unfinished.exists())
+    os.truncate(unfinished / name, 5) if name == "plan.json" else os.unlink(unfinished / name)
+    with pytest.raises(ex.RecordError, match=r"interrupted save.*move it out"):
+        from_pretrained(tmp_path)
+    shutil.rmtree(unfinished)
+    assert_close(from_pretrained(tmp_path), built("llama"), 0)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json"])
+def test_a_link_to_nothing_is_not_taken_for_an_absent_file(name, tmp_path):
+    built("llama").save_pretrained(tmp_path)
+    (tmp_path / name).symlink_to("../blobs/lost")
+    with pytest.raises(ex.RecordError, match=rf"{name} is a link to \.\./blobs/lost"):
+        from_pretrained(tmp_path)
+
+
 def test_saves_at_the_same_time_leave_one_of_them(tmp_path):
     models = [ex.replace(built("llama"), {"generation_config": {"top_k": x}}) for x in (1, 2)]
     models[1] = negated(models[1])

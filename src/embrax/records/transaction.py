@@ -13,6 +13,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from embrax.core.errors import RecordError
 from embrax.records.atomic import locked, partial_path, remove_abandoned, replacing, sync_folder
@@ -115,6 +116,19 @@ def _write_plan(folder: Path, partial: Path, change: Change) -> None:
         file.write(json.dumps(plan).encode())
 
 
+def _read_plan(committed: Path) -> Any:
+    """A copy of an unfinished save may have been cut short. Then no old file may leave."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        plan = json.loads((committed / _PLAN).read_bytes())
+        is_whole = all((committed / _NEW / name).exists() for name in plan["arriving"])
+        if is_whole or (committed / _HAVE_LEFT).exists():
+            return plan
+    raise RecordError(
+        f"{committed} holds an interrupted save, of which a part is damaged or missing. Copy it "
+        "again, or move it out of the folder to go on with the files that are there."
+    )
+
+
 def _commit(folder: Path, partial: Path) -> None:
     while True:
         try:
@@ -143,7 +157,7 @@ def _carry_out(folder: Path) -> None:
     committed = folder / _COMMITTED
     if (committed / _PLAN).exists():
         sync_folder(folder)
-        plan = json.loads((committed / _PLAN).read_bytes())
+        plan = _read_plan(committed)
         aside = _inside(folder, plan["aside"])
         if not (committed / _HAVE_LEFT).exists():
             for name, stamp in plan["leaving"].items():

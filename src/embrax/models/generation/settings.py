@@ -32,6 +32,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "top_p": ("above 0 and at most 1", lambda x: 0 < x <= 1),
     "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "repetition_penalty": ("a number above 0", lambda x: 0 < x < float("inf")),
+    "pad_token_id": ("a token id", lambda x: np.asarray(x).dtype.kind in "iu"),
     **dict.fromkeys(
         ("max_new_tokens", "min_new_tokens", "max_length"),
         ("a whole number from 0 up", lambda x: x >= 0 and isinstance(x, numbers.Integral)),

@@ -95,7 +95,7 @@ def companions_to_write(config: Any, written: Mapping[str, Any]) -> list[Mapping
 
 def _left_at_source(config: Any) -> Companions:
     """A model pickled by 0.1 holds none. Its folder does, if the same model is still there."""
-    folder = folder_at_hand(config.name_or_path or "")
+    folder = config.name_or_path and folder_at_hand(config.name_or_path)
     with contextlib.suppress(ex.EmbraxError, OSError):
         if folder and _describes((source := Pretrained(folder, None)).config, config):
             return read_companions(source)

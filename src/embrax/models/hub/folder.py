@@ -88,7 +88,16 @@ def _as_json(name: str, content: Mapping[str, Any], save_id: str) -> bytes:
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
-    return json.dumps(content, indent=2, default=dict).encode() + b"\n"
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise ex.ConfigError(
+            f"JSON cannot hold the setting {value!r}. Use numbers, strings, lists and dicts."
+        )
+
+    return json.dumps(content, indent=2, default=plain).encode() + b"\n"
 
 
 def _digest(content: bytes) -> str:

@@ -159,7 +159,14 @@ class Pretrained:
         """A file, or `None` if there is none. If the Hub fails to say which, that is an error."""
         if self._hub is not None:
             return self._hub.find(name)
-        return self.folder / name if self.is_local and (self.folder / name).is_file() else None
+        if not self.is_local:
+            return None
+        if (file := self.folder / name).is_symlink() and not file.exists():
+            raise ex.RecordError(
+                f"{file} is a link to {file.readlink()}, which is missing. Copy the folder with "
+                "the files behind its links, as `cp -L` does, or delete the link to go without."
+            )
+        return file if file.is_file() else None
 
     def names_in(self, folder: str) -> list[str]:
         if self._hub is not None:
