@@ -213,6 +213,41 @@ def test_a_folder_with_weights_and_an_adapter_asks_which(tmp_path):
     assert_close(Llama.from_pretrained(tmp_path, adapter=False), built("llama"), 0)
 
 
+@pytest.mark.parametrize(
+    ("beside", "gone"),
+    [
+        ({"tokenizer.json": "more tokens"}, "vocab|chat"),
+        ({"tokenizer.json": "more tokens", "chat_template.jinja": "new"}, "vocab|additional"),
+        ({"chat_template.jinja": "new"}, "additional"),
+    ],
+    ids=str,
+)
+def test_the_tokenizer_beside_an_adapter_goes_with_it(beside, gone, tmp_path):
+    base = from_pretrained(folder_with(tmp_path / "base", built("llama"), CARRIED))
+    for name in ("plain", "adapter"):
+        ex.models.save_adapter(adapted(base, 1.0), tmp_path / name)
+    for name, text in beside.items():
+        (tmp_path / "adapter" / name).write_text(text)
+    tuned = ex.models.load_adapter(base, tmp_path / "adapter")
+    ex.models.save_adapter(tuned, tmp_path / "again")
+    written = {x.name: x for x in (tmp_path / "again").iterdir() if "adapter" not in x.name}
+    assert {name: x.read_text() for name, x in written.items()} == beside
+
+    nn.merge_lora(tuned).save_pretrained(tmp_path / "merged")
+    kept = {name: x for name, x in CARRIED.items() if not re.search(gone, name)}
+    assert others_in(tmp_path / "merged") == kept | beside
+    ex.models.load_adapter(tuned, tmp_path / "plain").save_pretrained(tmp_path / "merged")
+    assert others_in(tmp_path / "merged") == CARRIED
+
+
+def test_a_tokenizers_settings_alone_do_not_displace_the_bases_tokenizer(tmp_path):
+    base = from_pretrained(folder_with(tmp_path / "base", built("llama"), CARRIED))
+    ex.models.save_adapter(adapted(base, 1.0), tmp_path / "adapter")
+    (tmp_path / "adapter" / "special_tokens_map.json").write_text("{}")
+    ex.models.load_adapter(base, tmp_path / "adapter").save_pretrained(tmp_path / "merged")
+    assert others_in(tmp_path / "merged") == CARRIED
+
+
 def test_an_old_single_file_beside_new_shards_is_refused(tmp_path):
     built("llama").save_pretrained(tmp_path, max_shard_size=4000)
     ex.save(built("llama"), tmp_path / "model.safetensors")

@@ -1,6 +1,7 @@
 """The files that come with a model and that embrax does not read, such as its tokenizer."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import re
@@ -22,6 +23,9 @@ _GROUPS = {
     "sentences": ("modules.json",),
 }
 _SENTENCE_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
+_VOCABULARY = r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.model"
+_OF_ADAPTER = "adapter's "
+"""Starts the name of a group that came with an adapter, and not with the base model."""
 _INSIDE = r"\w[\w.-]*(/\w[\w.-]*)*"
 
 
@@ -82,9 +86,35 @@ def came_with_generation_file(config: Any) -> bool:
     return bool(config.companions and "generation" in config.companions.groups)
 
 
+def with_companions_of_adapter(config: Any, source: Pretrained) -> Any:
+    """`config`, with the files beside this adapter in place of those of any earlier one."""
+    new = {_OF_ADAPTER + name: x for name, x in read_companions(source).groups.items()}
+    if not new and not companions_of_adapter(config):
+        return config
+    return dataclasses.replace(config, companions=Companions.of(_of_base(config) | new))
+
+
+def companions_of_adapter(config: Any) -> dict[str, Mapping[str, bytes]]:
+    groups = config.companions.groups if config.companions else {}
+    return {k.removeprefix(_OF_ADAPTER): x for k, x in groups.items() if k not in _GROUPS}
+
+
+def _of_base(config: Any) -> dict[str, Mapping[str, bytes]]:
+    groups = (config.companions or _left_at_source(config)).groups
+    return {name: x for name, x in groups.items() if name in _GROUPS}
+
+
 def companions_to_write(config: Any, written: Mapping[str, Any]) -> list[Mapping[str, bytes]]:
-    """The groups that still describe the model whose `config.json` is `written`."""
-    groups = dict((config.companions or _left_at_source(config)).groups)
+    """The groups that still describe the model whose `config.json` is `written`.
+
+    An adapter's take the place of its base's, since it was trained with those.
+    """
+    groups, tuned = _of_base(config), companions_of_adapter(config)
+    if any(re.fullmatch(_VOCABULARY, name) for name in tuned.get("tokenizer", ())):
+        groups.pop("chat", None)  # It would overrule a template in tokenizer_config.json.
+    else:
+        tuned.pop("tokenizer", None)
+    groups |= tuned
     head = getattr(config, "head", "causal_lm")
     if head == "causal_lm":  # Then the model's own generation_config is written.
         groups.pop("generation", None)

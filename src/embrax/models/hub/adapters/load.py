@@ -22,6 +22,8 @@ from embrax.models.hub.adapters.base_check import check_fingerprint, check_name
 from embrax.models.hub.adapters.config import AdapterConfig
 from embrax.models.hub.adapters.names import Tensor
 from embrax.models.hub.adapters.save import contents
+from embrax.models.hub.companions import with_companions_of_adapter
+from embrax.models.hub.config import HubConfig
 from embrax.models.hub.remote import NotFoundError
 from embrax.models.hub.source import Pretrained
 from embrax.nn.functional.quantized import Packed, expand
@@ -197,6 +199,8 @@ def load_adapter(
     elif check_base:
         check_name(source, base, {x.name for x in saved.extras.values()})
 
+    if isinstance(config := getattr(base, "config", None), HubConfig):
+        base = ex.replace(base, {"config": with_companions_of_adapter(config, source)})
     base = _with_extras(base, tensors, saved)
     tensors = names.tensors_of(base)
     trained = {tensors[path].leaf.path for path in saved.extras if saved.is_trained(path)}

@@ -15,6 +15,8 @@ from embrax.models.hub.adapters import names
 from embrax.models.hub.adapters.config import NARROWING, layer_settings
 from embrax.models.hub.adapters.fingerprint import fingerprint
 from embrax.models.hub.adapters.names import Tensor, torch_name
+from embrax.models.hub.companions import companions_of_adapter
+from embrax.models.hub.config import HubConfig
 from embrax.models.hub.folder import ADAPTER, Weights, write_folder
 from embrax.nn.lora import classifiers_of, notes_of
 from embrax.records.record import Record, ancestors
@@ -82,7 +84,10 @@ def save_adapter(
         [key for key in keys.values() if names.is_transposed(model, key)],
         metadata={key: json.dumps(x) for key, x in metadata.items()},
     )
-    write_folder(folder, ADAPTER, {names.WEIGHTS: weights}, {names.CONFIG: config})
+    of_model = getattr(model, "config", None)
+    companions = companions_of_adapter(of_model) if isinstance(of_model, HubConfig) else {}
+    texts = {names.CONFIG: config}
+    write_folder(folder, ADAPTER, {names.WEIGHTS: weights}, texts, list(companions.values()))
 
 
 class Contents(NamedTuple):
