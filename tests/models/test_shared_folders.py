@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import re
 import resource
 import shutil
 
@@ -147,11 +148,29 @@ def test_a_tokenizer_stays_whole_unless_it_is_another_models(old_settings, stays
     for name in ("tokenizer.json", "merges.txt"):
         (source / name).write_text("the source's")
     Llama(built("llama").config, **old_settings).init(KEY).save_pretrained(folder := tmp_path / "a")
-    (folder / "tokenizer.json").write_text("found")
+    found = dict.fromkeys(("tokenizer.json", "added_tokens.json", "chat_template.jinja"), b"found")
+    for name, content in found.items():
+        (folder / name).write_bytes(content)
     from_pretrained(source).save_pretrained(folder)
     assert (folder / "tokenizer.json").read_text() == ("found" if stays else "the source's")
     assert (folder / "merges.txt").exists() != stays
-    assert set_aside(folder) == ({} if stays else {"tokenizer.json": b"found"})
+    assert set_aside(folder) == ({} if stays else found)
+
+
+@pytest.mark.parametrize(("size", "stays"), [(24, True), (26, True), (20, False), (30, False)])
+def test_another_programs_model_of_another_vocabulary_takes_its_tokenizer(size, stays, tmp_path):
+    built("llama").save_pretrained(source := tmp_path / "source")
+    (source / "tokenizer.json").write_text("the source's")
+    Llama(built("llama").config, vocab_size=size).init(KEY).save_pretrained(
+        folder := tmp_path / "a"
+    )
+    as_another_program_saves(folder / "model.safetensors")
+    (folder / "tokenizer.json").write_text("found")
+    model = from_pretrained(source)
+    grown = {k: np.r_[x, x[:2]] for k, x in ex.params(model).items() if re.search("embed|head", k)}
+    ex.replace(model, grown).save_pretrained(folder)
+    assert (folder / "tokenizer.json").read_text() == ("found" if stays else "the source's")
+    assert set_aside(folder).get("tokenizer.json") == (None if stays else b"found")
 
 
 def test_a_save_that_is_refused_halfway_changes_nothing(tmp_path):

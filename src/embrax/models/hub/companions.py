@@ -22,6 +22,8 @@ _GROUPS = {
     "generation": ("generation_config.json",),
     "sentences": ("modules.json",),
 }
+TOKENIZER_FILES = *_GROUPS["tokenizer"], *_GROUPS["chat"]
+"""What transformers reads as one tokenizer."""
 _SENTENCE_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _VOCABULARY = r"(tokenizer|vocab|tekken)\.(json|txt)|.*\.model"
 _OF_ADAPTER = "adapter's "

@@ -9,12 +9,13 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import embrax as ex
 from embrax.core.processes import on_first_process
+from embrax.models.hub.companions import TOKENIZER_FILES
 from embrax.records.atomic import as_path, replacing
 from embrax.records.formats.opening import mix_of_saves, open_weights, read_index
 from embrax.records.formats.safetensors import SAVE_FIELD, SAVE_KEY, open_tensors
@@ -44,11 +45,13 @@ def write_folder(
     weights: Mapping[str, Weights],
     texts: Mapping[str, Mapping[str, Any]],
     companions: Sequence[Mapping[str, bytes]] = (),
+    vocab_sizes: Collection[int | None] = (),
 ) -> None:
     """Replaces the folder's save of that `kind`. With several processes, every one calls this.
 
     `texts` are the JSON files. `companions` are groups of files that belong together, such as a
     tokenizer's. A group is left out if the user has put other versions of its files there.
+    `vocab_sizes` are those that the model has had, as loaded and as it is now.
     """
     path, save_id = as_path(folder), secrets.token_hex(8)
     if path.exists() and not path.is_dir():
@@ -60,7 +63,10 @@ def write_folder(
         nonlocal staging
         change = stack.enter_context(changing(path))
         staging = change.staging
-        metadata[_FILES_KEY] = json.dumps(_stage(change, path, kind, weights, files, companions))
+        old = _old_save(path, kind)
+        is_other_model = _is_other_model(path, old, files, vocab_sizes)
+        chosen = _choose_files(path, old, files, companions, is_other_model)
+        metadata[_FILES_KEY] = json.dumps(_stage(change, path, kind, weights, *chosen))
 
     with contextlib.ExitStack() as stack:
         on_first_process(f"saving to {path}", begin)
@@ -123,14 +129,44 @@ def _old_save(folder: Path, kind: Sequence[str]) -> dict[str, bool]:
     return found | {name: True for name, x in listed.items() if _holds(folder / name, x)}
 
 
-def _is_other_architecture(folder: Path, files: Mapping[str, bytes]) -> bool:
+def _is_other_model(
+    folder: Path,
+    old: Mapping[str, bool],
+    files: Mapping[str, bytes],
+    vocab_sizes: Collection[int | None],
+) -> bool:
     """Then the folder's tokenizer is that of the model being replaced, and not this one's."""
     try:
         configs = (folder / "config.json").read_bytes(), files["config.json"]
-        old, new = map(json.loads, configs)
-        return any(old[key] != new[key] for key in _ARCHITECTURE if key in old and key in new)
+        theirs, ours = map(json.loads, configs)
+        if any(theirs[key] != ours[key] for key in _ARCHITECTURE if key in theirs and key in ours):
+            return True
+        # Beside a save of embrax's, a user may be trying out tokenizers of several sizes.
+        return not any(old.values()) and theirs["vocab_size"] not in vocab_sizes
     except (OSError, ValueError, LookupError, TypeError):
         return False
+
+
+def _choose_files(
+    folder: Path,
+    old: Mapping[str, bool],
+    files: Mapping[str, bytes],
+    companions: Sequence[Mapping[str, bytes]],
+    is_other_model: bool,
+) -> tuple[Mapping[str, bool], Mapping[str, bytes]]:
+    """The old files that are to leave, and the files to write beside the weights."""
+    for group in companions:
+        theirs = (x for x in group if (folder / x).exists() and not old.get(x))
+        if is_other_model or all(_holds(folder / x, _digest(group[x])) for x in theirs):
+            files = {**group, **files}
+        else:
+            old = {name: x for name, x in old.items() if name not in group}
+    if is_other_model and any(name in files for name in TOKENIZER_FILES):
+        # What was left of that model's tokenizer would be read as a part of this one.
+        old = {name: False for name in TOKENIZER_FILES if name not in files} | dict(old)
+    # A file of the user's that says the same already stays the user's.
+    files = {k: x for k, x in files.items() if old.get(k) or not _holds(folder / k, _digest(x))}
+    return old, files
 
 
 def _stage(
@@ -138,20 +174,10 @@ def _stage(
     folder: Path,
     kind: Sequence[str],
     weights: Mapping[str, Weights],
+    old: Mapping[str, bool],
     files: Mapping[str, bytes],
-    companions: Sequence[Mapping[str, bytes]],
 ) -> dict[str, str]:
     """Plans the change, and writes all but the weights. Gives the digest of each file written."""
-    old = _old_save(folder, kind)
-    is_other_model = _is_other_architecture(folder, files)
-    for group in companions:
-        theirs = (x for x in group if (folder / x).exists() and not old.get(x))
-        if is_other_model or all(_holds(folder / x, _digest(group[x])) for x in theirs):
-            files = {**group, **files}
-        else:
-            old = {name: x for name, x in old.items() if name not in group}
-    # A file of the user's that says the same already stays the user's.
-    files = {k: x for k, x in files.items() if old.get(k) or not _holds(folder / k, _digest(x))}
     for name, content in files.items():
         with replacing(change.staging / name) as file:
             file.write(content)

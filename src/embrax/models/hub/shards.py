@@ -13,6 +13,7 @@ import embrax as ex
 from embrax import nn
 from embrax.core.node import layout_of, ties
 from embrax.core.paths import matches
+from embrax.models.hub.adapters.names import setting_of
 from embrax.models.hub.companions import came_with_generation_file, companions_to_write
 from embrax.models.hub.folder import MODEL, Weights, json_bytes, write_folder
 from embrax.models.hub.format import Writing
@@ -118,4 +119,5 @@ def write_model(
         places = {key: name for name, shard in files.items() for key in shard}
         texts[MODEL[1]] = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
     weights = {name: Weights(x, sorted(flipped & x.keys()), floats) for name, x in files.items()}
-    write_folder(folder, MODEL, weights, texts, companions)
+    vocab_sizes = setting_of(model, "vocab_size"), writing.config.get("vocab_size")
+    write_folder(folder, MODEL, weights, texts, companions, vocab_sizes)
