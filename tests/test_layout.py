@@ -44,20 +44,10 @@ def test_imports_run_downward_only(package):
 
 
 # Each part of train/ imports only those before it.
-TRAIN = [
-    *(
-        "metrics",
-        "decay",
-        "state",
-        "results",
-        "rounding",
-        "slices",
-        "reports",
-        "objective",
-        "strategies",
-    ),
-    *("stepper", "step", "evaluation", "estimate", "checkpoint", "loop"),
-]
+TRAIN = """
+metrics decay packing structure arrays health optimizers by_hand state states results slices parts
+reports loss_scale gradients strategies diagnose step measurer evaluate estimate checkpoint fit
+""".split()  # noqa: SIM905
 
 
 def test_imports_within_train_run_one_way():

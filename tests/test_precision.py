@@ -12,7 +12,6 @@ from embrax.nn import functional as F
 from tests.support import KEY, Weight, assert_close, classify, examples, new_state, run_steps
 
 BF16 = jnp.bfloat16
-BOTH = pytest.mark.parametrize("option", ["autocast", "compute_dtype"])
 
 
 def gradients(model, loss_fn, batch, **options):
@@ -24,20 +23,18 @@ def mean_output(model, x):
     return model(x).astype(jnp.float32).mean()
 
 
-@BOTH
 @pytest.mark.parametrize(
     "strategy", [None, ex.Synchronous(engine="pmap"), ex.Sharded(engine="jit")]
 )
-def test_a_convolution_s_bias_gradient_is_a_float32_sum(option, strategy):
+def test_a_convolution_s_bias_gradient_is_a_float32_sum(strategy):
     images = np.ones((4, 2, 32, 32), np.float32)
-    model, options = nn.Conv2d(2, 2, 1).init(KEY), {option: BF16, "strategy": strategy}
+    model, options = nn.Conv2d(2, 2, 1).init(KEY), {"autocast": BF16, "strategy": strategy}
     assert_close(gradients(model, mean_output, images, **options)["bias"], [0.5] * 2 * np.ones(2))
 
 
-@BOTH
-def test_a_token_that_is_looked_up_often_gets_its_whole_gradient(option):
+def test_a_token_that_is_looked_up_often_gets_its_whole_gradient():
     model, ids = nn.Embedding(2, 1).init(KEY), np.zeros(4096, np.int32)
-    assert_close(gradients(model, mean_output, ids, **{option: BF16})["weight"], np.eye(2, 1))
+    assert_close(gradients(model, mean_output, ids, autocast=BF16)["weight"], np.eye(2, 1))
 
 
 def _scanned(w, x):
@@ -57,9 +54,9 @@ USER_CODE = {
 @pytest.mark.parametrize("use", USER_CODE.values(), ids=USER_CODE)
 def test_gradient_sums_in_a_user_s_own_code_are_float32(use):
     def loss(model, x):
-        return use(model.w, x).astype(jnp.float32).mean()
+        return use(model.w.astype(BF16), x.astype(BF16)).astype(jnp.float32).mean()
 
-    found = gradients(Weight(jnp.ones(1)), loss, np.ones(4096, np.float32), compute_dtype=BF16)
+    found = gradients(Weight(jnp.ones(1)), loss, np.ones(4096, np.float32), autocast=BF16)
     assert_close(found["w"], np.ones(1))
 
 
@@ -70,15 +67,6 @@ def test_autocast_leaves_the_batch_alone():
     state, batch = new_state(Weight(jnp.ones(()))), tuple(np.float32([[1000], [1001], [937]]))
     metrics = ex.make_train_step(loss, autocast=BF16)(state, batch)[1]
     assert_close((metrics["loss"], metrics["wave"]), (1, np.sin(937)))
-
-
-def test_compute_dtype_says_once_that_it_rounded_a_target():
-    step = ex.make_train_step(lambda m, b: F.mse_loss(m(b["x"]), b["y"]), compute_dtype=BF16)
-    state, x = new_state(Weight(jnp.ones(()))), np.float32([1000])
-    step(state, {"x": x, "y": x})
-    with pytest.warns(ex.EmbraxWarning, match=r"rounded batch\['y'\].*autocast=") as caught:
-        run_steps(step, state, [{"x": x, "y": x + 1}] * 2)
-    assert [warning.filename.endswith("support.py") for warning in caught] == [True]
 
 
 @pytest.mark.slow
@@ -150,11 +138,6 @@ def test_an_unsupported_autocast_dtype_is_refused(dtype):
     for use in (ex.autocast, lambda dtype: ex.make_train_step(classify, autocast=dtype)):
         with pytest.raises(ex.ConfigError, match=r"autocast takes jnp\.bfloat16 or jnp\.float16"):
             use(dtype)
-
-
-def test_autocast_and_compute_dtype_exclude_each_other():
-    with pytest.raises(ex.ConfigError, match="Pass autocast alone"):
-        ex.make_train_step(classify, autocast=BF16, compute_dtype=BF16)
 
 
 ONES = np.ones(4, np.float32)

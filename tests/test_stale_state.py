@@ -10,7 +10,7 @@ import pytest
 import embrax as ex
 from embrax import nn
 from embrax.nn import functional as F
-from tests.support import KEY, Weight, assert_close, batchnorm_net, classify, examples, new_state
+from tests.support import KEY, Weight, assert_close, new_state
 
 X = np.ones((2, 2), np.float32)
 
@@ -111,13 +111,6 @@ def test_layers_taken_out_of_a_tied_model_stay_tied(is_lazy):
     tied = tied if is_lazy else tied.init(KEY)
     assert ex.num_params(nn.Sequential(*tied, nn.Linear(2, 1))) == 4 + 2 + 2 + 3
     assert ex.num_params(nn.Sequential(tied[1])) == 6
-
-
-def test_fit_says_when_dropout_or_statistics_are_off():
-    for model in (batchnorm_net(), ex.freeze(batchnorm_net(0.5), "1")):
-        with pytest.warns(ex.EmbraxWarning, match=r"eval mode.*model\.train\(\)"):
-            ex.fit(new_state(model.eval()), classify, [examples(4)], 0)
-    ex.fit(new_state(ex.freeze(batchnorm_net(), "1").eval()), classify, [examples(4)], 0)
 
 
 def test_a_dataset_hears_of_each_epoch():

@@ -9,6 +9,7 @@ from embrax.core.errors import (
     ConfigError,
     EmbraxError,
     EmbraxWarning,
+    IndexRangeError,
     NonFiniteError,
     RecordError,
     ShapeError,
@@ -16,6 +17,7 @@ from embrax.core.errors import (
 )
 from embrax.core.forward.apply import apply
 from embrax.core.forward.capture import capture
+from embrax.core.forward.chunked import chunked
 from embrax.core.forward.lift import cond, remat, scan, vjp, vmap
 from embrax.core.forward.replicas import REPLICA_AXIS, all_reduce
 from embrax.core.forward.scope import current_step, next_key, update_buffer
@@ -29,6 +31,7 @@ from embrax.core.numerics.precision import autocast
 from embrax.data import DataLoader, DistributedSampler
 from embrax.interop.from_torch import from_torch
 from embrax.interop.runtime.table import torch_rule
+from embrax.kernels.jit import jit
 from embrax.kernels.switch import reference_kernels
 from embrax.parallel.data_parallel import DataParallel
 from embrax.parallel.pmap import check_replicas, replicate, split_batch, unreplicate
@@ -36,19 +39,19 @@ from embrax.parallel.pool import WorkerPool
 from embrax.parallel.reduce import reduce_grads
 from embrax.parallel.startup import init_processes
 from embrax.parallel.virtual import virtual_devices
+from embrax.records.compilation_cache import use_compilation_cache
 from embrax.records.load import list_tensors, load, load_record
 from embrax.records.record import Record, to_record
 from embrax.records.save import save
 from embrax.train import metrics
-from embrax.train.checkpoint.file import load_state, save_state
+from embrax.train.checkpoint.save import load_state, save_state
 from embrax.train.decay import decay_mask
 from embrax.train.estimate import estimate
-from embrax.train.evaluation import evaluate, predict
-from embrax.train.loop import callbacks
-from embrax.train.loop.cache import use_compilation_cache
-from embrax.train.loop.fit import FitResult, fit
-from embrax.train.loop.history import History
-from embrax.train.state.state import TrainState
+from embrax.train.evaluate import evaluate, predict
+from embrax.train.fit import callbacks
+from embrax.train.fit.fit import FitResult, fit
+from embrax.train.fit.history import History
+from embrax.train.state import TrainState
 from embrax.train.step import make_train_step
 from embrax.train.strategies.asynchronous import Asynchronous
 from embrax.train.strategies.local_sgd import LocalSGD
@@ -71,6 +74,7 @@ __all__ = [
     "FitResult",
     "Gradients",
     "History",
+    "IndexRangeError",
     "LocalSGD",
     "Mean",
     "Module",
@@ -96,6 +100,7 @@ __all__ = [
     "capture",
     "cast",
     "check_replicas",
+    "chunked",
     "cond",
     "current_step",
     "decay_mask",
@@ -107,6 +112,7 @@ __all__ = [
     "grad",
     "init_processes",
     "is_initialized",
+    "jit",
     "lazy",
     "list_tensors",
     "load",

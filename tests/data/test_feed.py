@@ -59,18 +59,17 @@ def test_nothing_between_two_batches_changes_the_run(events):
     assert taken == EXPECTED[: len(taken)]
 
 
-def test_a_loader_is_placed_by_anything_but_a_peek():
-    def is_placed_after(use):
+def test_a_loader_explains_a_step_if_it_was_placed_or_gave_so_many_batches():
+    def explained(use):
         use(loader := shuffled())
-        return Feed(loader).is_placed
+        return [step for step in range(1, 7) if Feed(loader).explains(step)]
 
-    assert not is_placed_after(len)
-    assert not is_placed_after(lambda x: next(iter(x)))
-    assert is_placed_after(list)
-    assert is_placed_after(lambda x: list(itertools.islice(x, 2)))
-    assert is_placed_after(lambda x: x.load_state_dict(x.state_dict()))
-    assert is_placed_after(lambda x: Feed(x).take())
-    assert (Feed([1]).is_placed, Feed(iter([1])).is_placed) == (False, True)
+    assert explained(len) == []
+    assert explained(list) == [4]
+    assert explained(lambda x: list(itertools.islice(x, 2))) == [2]
+    assert explained(lambda x: Feed(x).leave_at(6)) == [6]
+    assert explained(lambda x: x.load_state_dict(x.state_dict())) == [1, 2, 3, 4, 5, 6]
+    assert (Feed([1]).explains(1), Feed(iter([1])).explains(1)) == (False, True)
 
 
 def test_a_run_that_joined_a_loader_late_goes_on_from_the_loader_s_own_place():

@@ -36,7 +36,7 @@ def partly_frozen():
 
 RUNS = {
     "plain": (network, {}),
-    "float16": (network, {"compute_dtype": jnp.float16}),
+    "float16": (network, {"autocast": jnp.float16}),
     "synchronous": (network, {"strategy": ex.Synchronous(devices=2)}),
     "sharded": (network, {"strategy": ex.Sharded(2)}),
     "local": (network, {"strategy": ex.LocalSGD(2, 2)}),

@@ -19,7 +19,9 @@ def test_a_run_ends_as_it_would_have_in_that_release(folders, name, checkpoint_f
     result, average = fit(folder, name, checkpoint_format, LAST_STEP)
     for model, kind in ((result.state.model, "final"), (average.model, "average")):
         expected = load_file(folders / f"fit-{name}.{kind}.safetensors")
-        assert_close(dict(ex.to_record(model)), expected)
+        # That release gave the average the run's latest statistics. Now it averages those too.
+        found = ex.params(model) if kind == "average" else ex.to_record(model)
+        assert_close(dict(found), {name: expected[name] for name in found})
     assert result.history.steps("loss") == list(range(1, LAST_STEP + 1))
     log = (folder / "log").read_text()
     added = [json.loads(line) for line in log.removeprefix(before).splitlines()]

@@ -95,7 +95,7 @@ def test_a_step_gives_the_whole_batch_s_metrics_and_its_rows_in_order(strategy):
 @pytest.mark.parametrize("name", ["accuracy", "perplexity", "f1", "auc"])
 def test_a_label_out_of_range_is_an_error(name):
     data = np.full((11, 2), 0.5, np.float32), np.array([0, 1] * 5 + [2])
-    with pytest.raises(ex.ShapeError, match="In score, a label is out of range"):
+    with pytest.raises(ex.ShapeError, match="label 2, but there are 2 classes"):
         evaluated(lambda *batch: {"score": getattr(ex.metrics, name)(*batch)}, data)
     with pytest.raises(ex.ShapeError, match="label 2, but there are 2 classes"):
         getattr(ex.metrics, name)(*data)
@@ -107,7 +107,7 @@ def test_nan_scores_give_nan_and_logits_are_not_taken_for_probabilities():
     assert np.isnan(float(ex.metrics.auc(scores[:, 0], labels)))
     with pytest.raises(ex.ShapeError, match="softmax"):
         evaluated(lambda *batch: {"auc": ex.metrics.auc(*batch)}, (LOGITS, LABELS))
-    with pytest.raises(ex.ShapeError, match="'binary' takes two"):
+    with pytest.raises(ex.ShapeError, match="'binary' takes logits for two"):
         ex.metrics.f1(LOGITS, LABELS, "binary")
 
 

@@ -7,7 +7,6 @@ import pytest
 import embrax as ex
 from embrax import nn
 from embrax.nn import functional as F
-from embrax.train.state.state import packed_of
 from tests.support import (
     KEY,
     Weight,
@@ -197,18 +196,18 @@ def test_a_frozen_batchnorm_normalises_with_its_statistics_and_keeps_them():
 @pytest.mark.sampled
 @EVERY_STRATEGY
 def test_a_non_finite_step_changes_nothing_but_the_count(strategy):
-    step, bad = ex.make_train_step(classify, strategy), examples(8)
+    step, bad = ex.make_train_step(classify, strategy, max_skipped=1), examples(8)
     bad["x"][-1, 0] = np.nan
     before, metrics = run_steps(
         step, new_state(batchnorm_net(), optax.adam(0.1)), [examples(8)] * 3
     )
     after, skipped = step(before, bad)
     assert (metrics["skipped"], skipped["skipped"], after.step) == (False, True, 4)
-    assert_close(packed_of(after, "").variables, packed_of(before, "").variables, 0)
+    assert_close(after.packed.variables, before.packed.variables, 0)
 
 
 def test_an_infinite_gradient_with_a_finite_loss_is_skipped():
-    step = ex.make_train_step(lambda m, x: jnp.sqrt(m(x)).mean())
+    step = ex.make_train_step(lambda m, x: jnp.sqrt(m(x)).mean(), max_skipped=1)
     state, metrics = step(new_state(scalar()), np.ones(1))
     assert (metrics["loss"], metrics["skipped"], state.model.w) == (0, True, 0)
 
@@ -220,12 +219,12 @@ def test_half_precision_with_accumulation_keeps_the_stored_dtypes_and_trains_ali
     seen = set()
 
     def loss(model, batch):
-        seen.add((model.weight.dtype, batch["x"].dtype))
+        seen.add(model(batch["x"]).dtype)
         return regress(model, batch) / 16
 
     state, batches = new_state(nn.Linear(3, 1).init(KEY), optax.sgd(1.0)), [examples(16)] * 3
-    half, _ = run_steps(ex.make_train_step(loss, strategy, 2, dtype), state, batches)
-    assert seen == {(np.dtype(dtype),) * 2}
+    half, _ = run_steps(ex.make_train_step(loss, strategy, 2, autocast=dtype), state, batches)
+    assert np.dtype(dtype) in seen
     assert half.model.weight.dtype == jnp.float32
     full, _ = run_steps(ex.make_train_step(loss, strategy), state, batches)
     assert_close(half.model, full.model, 5e-3)
@@ -234,10 +233,11 @@ def test_half_precision_with_accumulation_keeps_the_stored_dtypes_and_trains_ali
 
 def test_float16_scaling_saves_small_gradients_and_backs_off_after_overflow():
     def loss(model, batch):
-        return model(batch["x"]).astype(jnp.float32).mean() * 10.0 ** batch["power"][0]
+        half = model(batch["x"]).astype(jnp.float16)
+        return half.astype(jnp.float32).mean() * 10.0 ** batch["power"][0]
 
     step, state = (
-        ex.make_train_step(loss, compute_dtype=jnp.float16),
+        ex.make_train_step(loss, autocast=jnp.float16),
         new_state(scalar(), optax.sgd(1e8)),
     )
     state, _ = step(state, {"x": np.ones(1), "power": np.array([-8])})
@@ -259,7 +259,7 @@ def test_donation_gives_the_same_result_spares_the_model_and_refuses_reuse(strat
     donated, _ = run_steps(step, state, batches)
     kept, _ = run_steps(ex.make_train_step(classify, strategy), new_state(model), batches)
     assert_close(donated.model, kept.model, 0)
-    assert len(step._stepper.traces) == 1
+    assert len(step.traces) == 1
     for use in (lambda: step(state, batches[0]), lambda: state.model):
         with pytest.raises(ex.ConfigError, match=r"donated.*donate=False"):
             use()
@@ -280,16 +280,16 @@ def test_a_step_runs_under_the_users_own_scan(name):
     ("batch", "message"),
     [
         (examples(0), "empty"),
-        ({}, "empty"),
         ({"x": np.ones((4, 3)), "y": np.ones(3)}, r"\['x'\] has 4, batch\['y'\] has 3"),
         ({"x": np.ones((1, 3)), "y": np.array([2**31])}, r"\['y'\].*2147483648.*int32"),
         ({"x": np.ones((1, 3)), "y": 1}, r"\['y'\] is a scalar"),
         ({"x": np.array(["a"])}, "numeric"),
     ],
 )
-def test_bad_batches_are_refused(name, batch, message):
+def test_bad_batches_are_refused_where_they_are_cut(name, batch, message):
+    step = ex.make_train_step(classify, STRATEGIES[name], accumulate=1 + (name == "none"))
     with pytest.raises(ex.ShapeError, match=message):
-        ex.make_train_step(classify, STRATEGIES[name])(new_state(batchnorm_net()), batch)
+        step(new_state(batchnorm_net()), batch)
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ def test_bad_batches_are_refused(name, batch, message):
     [
         (lambda: ex.make_train_step(classify, accumulate=0), "accumulate"),
         (lambda: ex.make_train_step(classify, ex.Synchronous), "strategy must be"),
-        (lambda: ex.make_train_step(classify, compute_dtype=jnp.int8), "floating"),
+        (lambda: ex.make_train_step(classify, autocast=jnp.int8), "bfloat16 or"),
         (lambda: new_state(nn.Linear(1, 1)), "no values yet"),
         (lambda: new_state(scalar(), optax.sgd), "from optax"),
         (lambda: ex.make_train_step(classify)(scalar(), np.ones(1)), r"TrainState\.create"),

@@ -28,7 +28,8 @@ def is_floating(value: Any) -> bool:
 
 def is_key(value: Any) -> bool:
     """Whether it is an array of typed random keys."""
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_jax = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def is_half(value: Any) -> bool:

@@ -4,12 +4,15 @@ import dataclasses
 import inspect
 import traceback
 import warnings
+from typing import Any
 
 _LIBRARIES = "embrax", "jax", "optax", "contextlib", "functools"
 
 
 class EmbraxError(Exception):
-    """The base of every embrax error."""
+    """The base of every embrax error. One that ends training has the last good state."""
+
+    state: Any = None
 
 
 class ShapeError(EmbraxError, ValueError):
@@ -29,11 +32,19 @@ class WorkerTimeout(EmbraxError, TimeoutError):
 
 
 class NonFiniteError(EmbraxError, FloatingPointError):
-    """Training stopped after a run of steps whose loss or gradient was not finite."""
+    """A step's loss, gradient or update, or a prediction, was not finite."""
 
 
 class FrozenError(ConfigError, dataclasses.FrozenInstanceError):
     """A field was assigned that is undeclared, or whose owner is already built."""
+
+
+class DamagedError(RecordError):
+    """A file cannot be read, or holds other values than were written."""
+
+
+class UnwritableError(ConfigError, OSError):
+    """A folder that training would write to cannot be written."""
 
 
 class NewerFormatError(RecordError):

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from embrax.core.errors import ConfigError, EmbraxError
+from embrax.core.tracing import is_traced
 
 _MESSAGE_BYTES = 2048
 _TEXT_LIMIT = 300
@@ -86,6 +87,26 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
 
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))
     return np.asarray(array)
+
+
+def distribute(value: Any, sharding: Any) -> jax.Array:
+    """`value` on `sharding`, which may span processes if each holds the same value."""
+    held = getattr(value, "sharding", None)
+    is_local = sharding.is_fully_addressable and (held is None or held.is_fully_addressable)
+    if is_local or (held is not None and held.device_set == sharding.device_set):
+        return jax.device_put(value, sharding)  # type: ignore[no-any-return]
+    if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+        data = distribute(jax.random.key_data(value), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))  # type: ignore[no-any-return]
+    whole = to_host(value)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def local_copy(array: Any) -> Any:
+    """This process's own copy of an array that all processes hold whole."""
+    if not isinstance(array, jax.Array) or is_traced(array) or array.is_fully_addressable:
+        return array
+    return array.addressable_data(0) if array.is_fully_replicated else array
 
 
 def checksum(tree: Any) -> int:

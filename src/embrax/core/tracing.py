@@ -1,6 +1,5 @@
 """All contact with JAX's tracing machinery. No other file imports `jax.extend`."""
 
-import hashlib
 import inspect
 import itertools
 import math
@@ -92,27 +91,6 @@ def inner_programs(eqn: Any) -> Iterable[Any]:
     return core.jaxprs_in_params(eqn.params)
 
 
-def numbers_in(traced: Any) -> list[float]:
-    """The distinct scalars, and the sums of the other constants, that a jaxpr is written with."""
-    operands = (var for eqn in equations_in(traced) for var in eqn.invars)
-    values = [*(var.val for var in operands if isinstance(var, core.Literal)), *traced.consts]
-    real = (x for x in values if jax.numpy.isrealobj(x) and not _is_key(x))
-    return list(dict.fromkeys(float(f"{np.sum(np.asarray(x, float)):.7g}") for x in real))
-
-
-def digest_of(traced: Any) -> str:
-    """A hash of a jaxpr's operations, shapes and numbers, which is the same in every process."""
-    digest = hashlib.blake2b(digest_size=8)
-    for eqn in equations_in(traced):
-        operands = [str(x.val) if isinstance(x, core.Literal) else x.aval.shape for x in eqn.invars]
-        digest.update(f"{eqn.primitive.name}{operands}".encode())
-    return digest.hexdigest()
-
-
-def _is_key(value: Any) -> bool:
-    return bool(jax.numpy.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key))
-
-
 def equations_in(jaxpr: Any) -> Iterator[Any]:
     """The equations of a jaxpr, and of any nested in it."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
@@ -181,8 +159,8 @@ class Program(NamedTuple):
     outputs: list[int]
 
 
-def as_program(traced: Any) -> Program:
-    """A jaxpr's operations, with those of each nested `jit` in its place."""
+def as_program(traced: Any, inlines: Callable[[Any], bool] = lambda _: True) -> Program:
+    """A jaxpr's operations, with those of each nested `jit` that it `inlines` in its place."""
     jaxpr = getattr(traced, "jaxpr", traced)
     program, fresh = Program({}, [], []), itertools.count(len(jaxpr.invars))
     literals: dict[Hashable, int] = {}
@@ -206,7 +184,7 @@ def as_program(traced: Any) -> Program:
 
         for eqn in jaxpr.eqns:
             operands, scopes = list(map(number, eqn.invars)), outer + eqn.source_info.name_stack
-            if eqn.primitive.name == "jit":
+            if eqn.primitive.name == "jit" and inlines(eqn.params["jaxpr"]):
                 results = add(eqn.params["jaxpr"], operands, scopes)
             else:
                 results = [next(fresh) for _ in eqn.outvars]

@@ -26,6 +26,8 @@ class Cursor:
         """Whether it was placed, and has at most been peeked at since."""
         self.bookmark: Position | None = None
         """Where it was last placed or left, peeks aside."""
+        self.left_at: int | None = None
+        """The step count of the run that last read it."""
         self.is_held = False
         """Whether passes are whole, and leave it where it is."""
 

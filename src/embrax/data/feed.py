@@ -1,5 +1,7 @@
 """A run's place in any iterable of batches, over epochs."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -48,16 +50,26 @@ class Feed:
         self._beginning: dict[str, Any] = {}
         self._is_restored = False
 
-    @property
-    def is_placed(self) -> bool:
-        """Whether the source has a position of its own, which a peek alone does not give it.
+    def explains(self, step: int) -> bool:
+        """Whether the source's own position says where a run is after `step` steps.
 
-        An `ex.DataLoader` gets one from `load_state_dict`, `set_epoch` or being read. An iterator
-        always has one.
+        That holds for an iterator, and for an `ex.DataLoader` that was placed, that a run left at
+        this step, or that has given just so many batches.
         """
-        if self._cursor is None:
+        if (cursor := self._cursor) is None:
             return self.is_one_shot
-        return self._cursor.position.epoch > 0 or self._cursor.bookmark is not None
+        reached = Position(*divmod(step, self.length)) if self.length else None
+        return (
+            cursor.is_placed
+            or step == cursor.left_at
+            or reached in (cursor.position, cursor.bookmark)
+        )
+
+    def leave_at(self, step: int) -> None:
+        """Closes the feed, and lets a later run of that state go on in the same loader."""
+        self.close()
+        if self._cursor is not None:
+            self._cursor.left_at = step
 
     @property
     def first_batch(self) -> str | None:
@@ -75,6 +87,35 @@ class Feed:
     def first_batch(self, text: str | None) -> None:
         self._beginning = json.loads(text) if text and text.startswith("{") else {}
         self._is_restored = True
+
+    def place(self) -> dict[str, Any]:
+        """Where the feed is, as JSON values. `first_batch` may be added once a batch is taken."""
+        return {
+            "at": [self.epoch, self.batch],
+            "loader": None if self.loader is None else self.loader.state_dict(),
+        }
+
+    def first_batches(self, place: dict[str, Any], count: int) -> list[Any]:
+        """Reads again what came after a `place`. A one-shot source loses nothing by it."""
+        if self.is_one_shot:
+            if self.loader is not None or place["at"][1]:
+                return []
+            head = [own_copy(x, self.source) for x in itertools.islice(self.source, count)]
+            self.source = itertools.chain(head, self.source)
+            return head
+        other, batches = Feed(self.source), list[Any]()
+        (other.epoch, other.batch), other.first_batch = place["at"], place.get("first_batch")
+        if other.loader is not None:
+            other.loader.load_state_dict(place["loader"])
+        with contextlib.closing(other):
+            while len(batches) < count:
+                if (batch := other.take()) is not END:
+                    batches.append(batch)
+                elif other.batch:
+                    other.next_epoch()
+                else:
+                    break
+        return batches
 
     def accept_any_order(self) -> None:
         """Lets a resumed epoch go on even if the source cannot repeat its order."""

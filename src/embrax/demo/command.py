@@ -13,7 +13,7 @@ import embrax as ex
 from embrax.core.checks import import_extra, require_positive
 from embrax.demo.digits import load_dataset
 from embrax.demo.model import DigitNet, loss_fn, metric_fn
-from embrax.train.checkpoint.folder import require_writable
+from embrax.records.atomic import require_writable
 
 _STRATEGIES: dict[str, Callable[[str, str | None], ex.Strategy]] = {
     "sync": lambda reduce, engine: ex.Synchronous(reduce, engine=engine or "pmap"),
@@ -96,9 +96,6 @@ def _train(options: argparse.Namespace) -> int:
     state = ex.TrainState.create(model, optimizer, jax.random.key(1))
     settings = {"strategy": strategy, "autocast": options.autocast}
     result = ex.fit(state, loss_fn, loader, epochs=options.epochs, log_every=20, **settings)
-    if result.stop_reason == "interrupted":
-        return 130
-
     ex.save(result.state.model, out)
     print(f"Saved {out}")
     if options.plot and jax.process_index() == 0:

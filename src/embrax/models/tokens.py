@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 import embrax as ex
+from embrax.core.forward.faults import require_valid
 
 
 def _as_rows(value: Any, name: str) -> Any:
@@ -38,10 +39,9 @@ def check_tokens(input_ids: Any, attention_mask: Any) -> tuple[Any, Any]:
         raise ex.ShapeError(
             f"attention_mask must have the ids' shape {ids.shape}, but got {mask.shape}."
         )
-    if not is_traced(mask) and not np.isin(mask, (0, 1)).all():
-        raise ex.ShapeError(
-            "attention_mask must be 1 at tokens and 0 at padding, and nothing else."
-        )
+    if mask.dtype != bool:
+        message = "attention_mask must be 1 at tokens and 0 at padding, but holds {}."
+        require_valid((mask == 0) | (mask == 1), mask, message, ex.ShapeError)
     return ids, mask.astype(bool)
 
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.checks import require_positive
 from embrax.core.errors import ShapeError
-from embrax.core.tracing import is_traced
+from embrax.core.forward.faults import require_valid
 from embrax.nn.functional.attention.dot_product import plain, scaled_dot_product_attention
 from embrax.nn.functional.attention.problem import read_problem
 
@@ -63,7 +63,7 @@ class KVCache(NamedTuple):
 
         Shapes: `(batch, heads, tokens, head_dim)`, where `query` may have a multiple of the heads.
         `attention_mask` is `(batch, tokens)`, and false at padding. Writing past the last slot is
-        an error, and under `jit` gives NaN.
+        an error, and under `jax.jit` gives NaN.
         """
         batch, heads, slots, width = self.keys.shape
         tokens = query.shape[-2]
@@ -73,11 +73,13 @@ class KVCache(NamedTuple):
                 f"got {key.shape} and {value.shape}. Make it for this batch size and this layer."
             )
         end = self.length + tokens
-        if tokens > slots or (not is_traced(end) and end > slots):
-            raise ShapeError(
-                f"The cache's {slots} slots have no room for {tokens} more tokens. "
-                "Make it with as many slots as the prompt and the new tokens have together."
-            )
+        require_valid(
+            tokens <= slots and end <= slots,
+            tokens,
+            f"The cache's {slots} slots have no room for {{}} more tokens. "
+            "Make it with as many slots as the prompt and the new tokens have together.",
+            ShapeError,
+        )
         mask = self._mask(tokens, attention_mask)
 
         def write(old: Array, new: Array, axis: int) -> Array:

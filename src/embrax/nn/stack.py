@@ -16,6 +16,7 @@ import numpy as np
 from embrax.core.arrays import is_array
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.apply import detach, run
+from embrax.core.forward.faults import is_collecting, report, with_faults, worst
 from embrax.core.forward.lift import remat
 from embrax.core.forward.naming import named
 from embrax.core.lazy import Placeholder
@@ -217,8 +218,14 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
             raise
         return vary(y, axes), (out, written)
 
-    layers = keys, items, np.arange(len(blocks))
-    x, (out, written) = scan_blocks(body, vary(x, axes), columns, layers, **options)
+    def checked(*operands: Any) -> Any:
+        """The loop has a derivative of its own, through which no fault would find its way."""
+        (y, results), fault = with_faults(lambda: body(*operands), ", or a like block after it")
+        return y, (*results, fault)
+
+    layers, turn = (keys, items, np.arange(len(blocks))), checked if is_collecting() else body
+    x, (out, written, *faults) = scan_blocks(turn, vary(x, axes), columns, layers, **options)
+    report(worst(*faults))
     if first and written:
         names = [leaf.path for leaf in leaves(blocks[0]) if join(first.path, leaf.path) in written]
         for index, block in enumerate(blocks):

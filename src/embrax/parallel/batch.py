@@ -33,17 +33,20 @@ def require_no_model(batch: Any) -> None:
             )
 
 
-def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
-    """The batch as a pytree of NumPy or JAX arrays, and its number of rows."""
+def check_batch(batch: Any, *, is_cut: bool = True, may_be_empty: bool = False) -> tuple[Any, int]:
+    """The batch as a pytree of arrays that nobody else changes, and its number of rows.
+
+    One that is not cut may be any pytree of arrays. It has 0 rows unless all agree on a count.
+    """
     arrays, structure = jax.tree.flatten(batch)
-    if not arrays:
-        raise ShapeError(f"The batch is empty: {batch!r} holds no array. Pass a pytree of arrays.")
     for index, leaf in enumerate(arrays):
         if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
             if isinstance(leaf, Mapping):  # A tokenizer's output, which JAX takes for a leaf.
                 arrays[index] = dict(leaf)
-                return check_batch(jax.tree.unflatten(structure, arrays), may_be_empty=may_be_empty)
-            leaf = arrays[index] = np.asarray(leaf)
+                opened = jax.tree.unflatten(structure, arrays)
+                return check_batch(opened, is_cut=is_cut, may_be_empty=may_be_empty)
+            # JAX reads NumPy's memory in its own time, by when the caller may have refilled it.
+            leaf = arrays[index] = np.asarray(leaf).copy()
             if leaf.dtype.kind in "OSUMm":
                 raise ShapeError(
                     f"{_names(batch)[index]} must be a numeric array, but has dtype {leaf.dtype}. "
@@ -51,25 +54,26 @@ def check_batch(batch: Any, *, may_be_empty: bool = False) -> tuple[Any, int]:
                 )
             if leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu":
                 require_fits(leaf, _names(batch)[index])
-        if not leaf.ndim:
-            require_no_model(batch)
-            raise ShapeError(
-                f"{_names(batch)[index]} is a scalar, but each leaf of a batch is an array with "
-                "one row for each example. Convert a list with np.asarray. Pass a scalar or a key "
-                f"as an extra argument: {_AS_EXTRA}."
-            )
-    rows = arrays[0].shape[0]
-    if any(leaf.shape[0] != rows for leaf in arrays):
-        require_no_model(batch)
-        sizes = (f"{name} has {len(x)}" for name, x in zip(_names(batch), arrays, strict=True))
-        raise ShapeError(
-            f"The leaves of a batch must have the same number of rows, but {', '.join(sizes)}. "
-            "Put the examples on the first axis of each. Pass what is the same for all examples as "
-            f"an extra argument: {_AS_EXTRA}."
-        )
-    if not rows and not may_be_empty:
+    sizes = {leaf.shape[:1] for leaf in arrays}
+    if sizes == {(0,)} and not may_be_empty:
         raise _empty()
-    return jax.tree.unflatten(structure, arrays), rows
+    has_rows = len(sizes) == 1 and () not in sizes
+    if is_cut and not has_rows:
+        raise _cannot_cut(batch, arrays)
+    return jax.tree.unflatten(structure, arrays), sizes.pop()[0] if has_rows else 0
+
+
+def _cannot_cut(batch: Any, arrays: list[Any]) -> ShapeError:
+    require_no_model(batch)
+    sizes = (
+        f"{name} has {x.shape[0]}" if x.ndim else f"{name} is a scalar"
+        for name, x in zip(_names(batch), arrays, strict=True)
+    )
+    return ShapeError(
+        "To be cut across devices or slices, each array of a batch needs the same number of rows, "
+        f"but {', '.join(sizes) or 'the batch is empty'}. Put the examples on the first axis of "
+        f"each. Pass what is the same for all examples as an extra argument: {_AS_EXTRA}."
+    )
 
 
 def _empty() -> ShapeError:
@@ -91,15 +95,20 @@ def split_sizes(rows: int, parts: int) -> tuple[int, ...]:
 
 
 class Rows(NamedTuple):
-    """Where the real rows of a padded batch are: the start and count of each process's share."""
+    """Where the real rows of a padded batch are: the start and count of each process's share.
 
-    spans: tuple[tuple[int, int], ...]
+    A batch without rows, such as a graph or `None`, has a total of 0, and is never cut.
+    """
+
+    spans: tuple[tuple[int, int], ...] = ((0, 0),)
 
     @property
     def total(self) -> int:
         return sum(count for _, count in self.spans)
 
     def unpadded(self, batch: Any) -> Any:
+        if not self.total:
+            return batch
         return jax.tree.map(
             lambda x: jnp.concatenate([x[start : start + n] for start, n in self.spans]), batch
         )
@@ -111,6 +120,8 @@ class Rows(NamedTuple):
 
     def dealt(self, batch: Any, replicas: int, accumulate: int) -> Any:
         """The batch in equal blocks, each holding one replica's rows of every slice in turn."""
+        if not self.total:
+            return batch
         real = np.concatenate([np.arange(start, start + count) for start, count in self.spans])
         slices = [np.array_split(part, replicas) for part in np.array_split(real, accumulate)]
         hands = [np.concatenate([parts[r] for parts in slices]) for r in range(replicas)]
@@ -129,13 +140,17 @@ def _padded(leaf: Any, rows: int) -> Any:
     return pad(leaf, [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
 
 
-def describe_placed(batch: Any, mesh: Mesh | None) -> tuple[Any, Rows]:
+def _is_cut(batch: Any, mesh: Mesh | None, slices: int) -> bool:
+    return slices > 1 or (mesh is not None and mesh.size > 1 and bool(jax.tree.leaves(batch)))
+
+
+def describe_placed(batch: Any, mesh: Mesh | None, slices: int) -> tuple[Any, Rows]:
     """The shapes and places that `place_batch` gives, if every process has a share like `batch`.
 
     For virtual devices `batch` is the whole.
     """
-    batch, rows = check_batch(batch)
-    if mesh is None:
+    batch, rows = check_batch(batch, is_cut=_is_cut(batch, mesh, slices))
+    if mesh is None or not rows:
         return jax.tree.map(described, batch), Rows(((0, rows),))
     is_shared = mesh.is_multi_process and not is_virtual(mesh.devices.flat[0])
     shares = jax.process_count() if is_shared else 1
@@ -152,6 +167,7 @@ def place_batch(
     mesh: Mesh | None,
     activity: str,
     shares: tuple[int, ...] | None = None,
+    slices: int = 1,
     **must_agree: object,
 ) -> tuple[Any, Rows]:
     """The batch padded to split by rows over the mesh, and where its real rows are.
@@ -161,8 +177,9 @@ def place_batch(
     """
     require_real(mesh)
     spans_processes = mesh is not None and mesh.is_multi_process
-    batch, rows = check_batch(batch, may_be_empty=spans_processes)
-    if mesh is None:
+    is_cut = _is_cut(batch, mesh, slices)
+    batch, rows = check_batch(batch, is_cut=is_cut, may_be_empty=spans_processes)
+    if mesh is None or not (rows or is_cut):
         return batch, Rows(((0, rows),))
     sharding = by_rows(mesh)
     if not spans_processes:

@@ -13,7 +13,7 @@ from embrax.core.checks import require_positive
 from embrax.core.errors import ConfigError
 from embrax.core.forward.replicas import REPLICA_AXIS
 from embrax.core.launchers import require_joined
-from embrax.core.processes import to_host
+from embrax.core.processes import distribute
 from embrax.core.tracing import is_traced
 from embrax.parallel.virtual import require_real
 
@@ -66,17 +66,21 @@ def described(value: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, dtype, sharding=sharding)
 
 
+def beside(value: Any, other: Any) -> Any:
+    """`value` on the devices that `other` is committed to, if it is."""
+    if is_traced(value) or is_traced(other) or not getattr(other, "committed", False):
+        return value
+    held, wanted = getattr(value, "sharding", None), other.sharding
+    if held is not None and held.device_set == wanted.device_set:
+        return value
+    return put(
+        value, wanted.update(spec=PartitionSpec()) if isinstance(wanted, NamedSharding) else wanted
+    )
+
+
 def put(value: Any, sharding: Any) -> Array:
     """`value` on `sharding`, which may span processes if each holds the same value."""
     if is_traced(value) or getattr(value, "sharding", None) == sharding:
         return value  # type: ignore[no-any-return]
     require_real(getattr(sharding, "mesh", None))
-    held = getattr(value, "sharding", None)
-    is_local = sharding.is_fully_addressable and (held is None or held.is_fully_addressable)
-    if is_local or (held is not None and held.device_set == sharding.device_set):
-        return jax.device_put(value, sharding)  # type: ignore[no-any-return]
-    if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        data = put(jax.random.key_data(value), sharding)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))  # type: ignore[no-any-return]
-    whole = to_host(value)
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    return distribute(value, sharding)

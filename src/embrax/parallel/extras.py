@@ -33,6 +33,8 @@ def _checked(extra: Any) -> tuple[list[Any], Any]:
         if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
             continue
         require_fits(leaf, "An extra argument")
+        if isinstance(leaf, np.ndarray):  # JAX may read it after the caller has refilled it.
+            arrays[index] = leaf.copy()
         if not isinstance(leaf, _NUMERIC) or np.dtype(getattr(leaf, "dtype", int)).kind in "OSU":
             map_modules(_require_initialized, extra)
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(extra)[index][0])
@@ -47,7 +49,7 @@ def _require_initialized(model: Node) -> None:
     require_initialized("An extra argument", model)
 
 
-class Extras:
+class ExtraPlacer:
     """Puts extras on a mesh. An array that comes again, as a teacher's do, is moved only once."""
 
     def __init__(self, mesh: Mesh | None) -> None:
@@ -62,7 +64,7 @@ class Extras:
     def place(self, extra: Any) -> Any:
         arrays, structure = _checked(extra)
         if self._mesh is None or not is_top_level():
-            return extra
+            return jax.tree.unflatten(structure, arrays)
         known, loose = self._moved, [x for x in arrays if not self._is_placed(x)]
         fresh = [x for x in loose if id(x) not in known]
         if self._mesh.is_multi_process:

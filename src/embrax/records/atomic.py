@@ -7,12 +7,13 @@ import re
 import secrets
 import shutil
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from embrax.core.errors import ConfigError
+from embrax.core.errors import ConfigError, UnwritableError
 
 if sys.platform != "win32":
     import fcntl
@@ -35,6 +36,17 @@ def as_path(path: PathLike) -> Path:
             "files. For checkpoints, fit takes a URL as a str with checkpoint_format='orbax'."
         )
     return Path(os.path.expanduser(path))
+
+
+def require_writable(folder: Path, name: str) -> None:
+    try:
+        as_path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"0")
+    except OSError as error:
+        raise UnwritableError(
+            f"{name} {folder} cannot be written: {error.strerror}. Choose a writable folder."
+        ) from None
 
 
 def partial_path(target: Path, token: str | None = None) -> Path:

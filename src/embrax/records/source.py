@@ -2,10 +2,12 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from embrax.core.processes import distribute
 
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -43,6 +45,8 @@ class Source:
     """For some tensors, the settings of the layer that they were saved from."""
     unreadable: Mapping[str, str] = {}
     """The dtypes that embrax lacks, by tensor. Those are listed as their bytes."""
+    omitted: Mapping[str, int] = {}
+    """The fingerprints of the frozen weights that a checkpoint has left out."""
     is_thread_safe = False
 
     def blocks(self, name: str) -> Iterator[tuple[slice, HostArray]]:
@@ -58,6 +62,12 @@ class Source:
         for rows, block in self.blocks(name):
             np.atleast_1d(result)[rows] = block
         return result
+
+    def reader(self, places: Mapping[str, Any]) -> Callable[[str], Any]:
+        """A function that reads a tensor to its sharding in `places`, or else to the host."""
+        return lambda name: (
+            distribute(self.read(name), places[name]) if places.get(name) else self.read(name)
+        )
 
     def traced(self, name: str) -> Any:
         """The tensor if it is a tracer, which has no values to read, and otherwise `None`."""

@@ -15,8 +15,8 @@ from embrax.core.errors import ConfigError
 from embrax.core.module.base import Module
 from embrax.core.node import Leaf, rebuild
 from embrax.parallel.virtual import is_virtual
-from embrax.train.state.state import TrainState, packed_of
-from embrax.train.stepper import Stepper
+from embrax.train.state import TrainState
+from embrax.train.step import make_train_step
 from embrax.train.strategies.protocol import Strategy
 
 _COLLECTIVE = re.compile(
@@ -93,13 +93,17 @@ def estimate(
     is donated unless they say otherwise, as in `fit`.
     """
     require_module("ex.estimate", model)
-    stepper = Stepper(loss_fn, strategy, **{"donate": True, **step_options})
+    step = make_train_step(loss_fn, strategy, **{"donate": True, **step_options})
 
     def create(model: Module) -> TrainState:
-        return TrainState.create(model, optimizer, jax.random.key(0), master_weights=master_weights)
+        options: Any = {
+            "master_weights": master_weights,
+            "training": None if model.training else False,
+        }
+        return TrainState.create(model, optimizer, jax.random.key(0), **options)
 
-    state = packed_of(jax.eval_shape(create, rebuild(model, _described)), "ex.estimate")
-    program, arguments = stepper.describe(state, batch, extra)
+    state = jax.eval_shape(create, rebuild(model, _described))
+    program, arguments = step.describe(state, batch, extra)
     state_bytes = sum(
         math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
         for x in jax.tree.leaves(arguments[1:3])

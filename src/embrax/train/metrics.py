@@ -1,6 +1,6 @@
 """Metrics that are exact over devices and batches.
 
-A compiled program cannot raise, so there a bad label makes a count NaN, and `evaluate` raises.
+A label out of range is an error. Under a plain `jax.jit` it makes the metric NaN.
 """
 
 import dataclasses
@@ -13,23 +13,17 @@ from jax import Array
 
 from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_positive
-from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.mean import Mean, PerExample, Sum
-from embrax.core.tracing import is_traced
 
 __all__ = ["accuracy", "auc", "f1", "perplexity", "precision", "recall", "top_k_accuracy"]
 
 _AVERAGES = "macro", "micro", "weighted", "binary", None
-_RANGE = "Number the classes from 0, and mark the rest with ignore_index."
 
 
 def _namespace(array: Any) -> Any:
     return jnp if isinstance(array, jax.Array) else np
-
-
-def _require_in_range(has_bad_label: Any) -> None:
-    if has_bad_label:
-        raise IndexRangeError(f"a label is out of range for the classes. {_RANGE}")
 
 
 def _labels(target: Array, classes: int, ignore_index: int) -> tuple[Array, Array, Array]:
@@ -39,18 +33,13 @@ def _labels(target: Array, classes: int, ignore_index: int) -> tuple[Array, Arra
     target = target.astype(int)
     counted = target != ignore_index
     is_bad = counted & ((target < 0) | (target >= classes))
-    if not is_traced(is_bad) and is_bad.any():
-        raise IndexRangeError(
-            f"target holds the label {target[is_bad][0]}, but there are {classes} classes. {_RANGE}"
-        )
+    require_valid(
+        ~is_bad,
+        target,
+        f"target holds the label {{}}, but there are {classes} classes. Number the classes from 0, "
+        "and mark the rest with ignore_index.",
+    )
     return target, counted, is_bad
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class _OverLabels(Mean):
-    def _check(self) -> None:
-        _require_in_range(np.isnan(self.count))
 
 
 def _labelled(logits: Array, target: Array, ignore_index: int) -> tuple[Array, ...]:
@@ -60,6 +49,11 @@ def _labelled(logits: Array, target: Array, ignore_index: int) -> tuple[Array, .
         raise ShapeError(
             "A metric takes logits (..., classes) and a target (...), "
             f"but got {logits.shape} and {target.shape}."
+        )
+    if logits.shape[-1] < 2:
+        raise ShapeError(
+            f"With logits of shape {logits.shape} there is one class, which is always right. Make "
+            "one logit z into two with jnp.concatenate([0 * z, z], -1)."
         )
     target, counted, is_bad = _labels(target, logits.shape[-1], ignore_index)
     own = jnp.take_along_axis(logits, target[..., None], -1, mode="clip")[..., 0]
@@ -77,7 +71,7 @@ def top_k_accuracy(logits: Array, target: Array, k: int = 5, *, ignore_index: in
     is_lower = jax.lax.broadcasted_iota(target.dtype, logits.shape, target.ndim) < target[..., None]
     ahead = (logits > own[..., None]) | ((logits == own[..., None]) & is_lower)
     hits = jnp.where(jnp.isnan(own) | jnp.isnan(logits).any(-1), jnp.nan, ahead.sum(-1) < k)
-    return _OverLabels(jnp.where(counted, hits, 0).sum(), count)
+    return Mean(jnp.where(counted, hits, 0).sum(), count)
 
 
 def accuracy(logits: Array, target: Array, *, ignore_index: int = -100) -> Mean:
@@ -91,7 +85,7 @@ def accuracy(logits: Array, target: Array, *, ignore_index: int = -100) -> Mean:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Perplexity(_OverLabels):
+class _Perplexity(Mean):
     def _finish(self, mean: Array) -> Array:
         return _namespace(mean).exp(mean)  # type: ignore[no-any-return]
 
@@ -124,9 +118,6 @@ class _ByClass(Sum):
         weights = labelled if average == "weighted" else predicted + labelled > 0
         return (scores * weights).sum() / weights.sum()
 
-    def _check(self) -> None:
-        _require_in_range(np.isnan(self.total[2]).any())
-
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
         return (self.total,), self.score
 
@@ -142,11 +133,8 @@ def _by_class(
     classes, guess = logits.shape[-1], logits.argmax(-1)
     if average not in _AVERAGES:
         raise ConfigError(f"average must be one of {_AVERAGES}, but got {average!r}.")
-    if classes < 2 or (average == "binary" and classes > 2):
-        raise ShapeError(
-            f"average={average!r} cannot score logits for {classes} classes. 'binary' takes two, "
-            "and the others two or more. Make a single logit z into jnp.stack([0 * z, z], -1)."
-        )
+    if average == "binary" and classes > 2:
+        raise ShapeError(f"average='binary' takes logits for two classes, but got {classes}.")
 
     def tally(which: Array, chosen: Array) -> Array:
         return jnp.zeros(classes, int).at[which].add(chosen, mode="drop").astype(logits.dtype)
@@ -186,7 +174,7 @@ def recall(
     return _by_class(logits, labels, 1, average, ignore_index)
 
 
-_IGNORED, _BAD, _LOGIT = -1, -2, -3
+_IGNORED, _BAD = -1, -2
 
 
 @jax.tree_util.register_dataclass
@@ -208,13 +196,6 @@ class _Ranking(PerExample):
             areas.append(shares.sum() / (truth == 1).sum())
         is_void = ((truths >= 0) & xp.isnan(scores) | (truths < _IGNORED)).any()
         return xp.where(is_void, np.nan, sum(areas) / len(areas))
-
-    def _check(self) -> None:
-        _require_in_range((self.values[1] == _BAD).any())
-        if (self.values[1] == _LOGIT).any():
-            raise ShapeError(
-                "scores for several classes must be probabilities. Pass jax.nn.softmax(logits)."
-            )
 
 
 def auc(scores: Array, labels: Array, *, ignore_index: int = -100) -> PerExample:
@@ -240,10 +221,10 @@ def auc(scores: Array, labels: Array, *, ignore_index: int = -100) -> PerExample
         labels = jnp.where(labels == labels.round(), labels, _BAD).astype(int)
     truths, counted, is_bad = _labels(labels, max(2, classes), ignore_index)
     if classes > 1:
-        are_logits = abs(scores.sum(-1, keepdims=True) - 1) > 0.02
-        truths = jnp.where(are_logits, _LOGIT, jax.nn.one_hot(truths[..., 0], classes, dtype=int))
+        total = scores.sum(-1, keepdims=True)
+        are_logits = counted & (abs(total - 1) > 0.02)
+        message = "scores for several classes must be probabilities, but a row adds up to {}."
+        require_valid(~are_logits, total, f"{message} Pass jax.nn.softmax(logits).", ShapeError)
+        truths = jnp.where(are_logits, _BAD, jax.nn.one_hot(truths[..., 0], classes, dtype=int))
     truths = jnp.where(is_bad, _BAD, jnp.where(counted, truths, _IGNORED)).astype(jnp.int8)
-    ranking = _Ranking((scores, truths))
-    if not any(map(is_traced, ranking.values)):
-        ranking._check()
-    return ranking
+    return _Ranking((scores, truths))

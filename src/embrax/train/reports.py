@@ -9,7 +9,7 @@ from jax import Array
 from embrax.core.arrays import widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
-from embrax.train.state.guard import squared_norm
+from embrax.train.health import squared_norm
 
 
 class Update(NamedTuple):

@@ -1,5 +1,6 @@
 """What a loss or a metric function returns, as means that can be merged."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from embrax.core.arrays import widen
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.apply import Outcome, run
 from embrax.core.forward.replicas import REPLICA_AXIS, MissingAxisError, as_only_replica
+from embrax.core.module.bundle import unbundled
 from embrax.core.node import Node
 from embrax.core.numerics.mean import Mean, PerExample, Sum
 from embrax.core.numerics.precision import wide_losses
@@ -25,16 +27,16 @@ def call_loss(
 ) -> Outcome:
     """Runs `fn(model, *arguments)` under `apply`. Code that names `REPLICA_AXIS` finds one."""
 
-    def call() -> Outcome:
+    def call(bound: Node) -> Any:
         with wide_losses():
-            return run(model, lambda bound: fn(bound, *arguments), key, step=step)
+            return fn(unbundled(bound), *arguments)
 
     try:
-        return call()
+        return run(model, call, key, step=step)
     except (NameError, MissingAxisError):  # JAX raises the first. Any other cause comes again.
         if has_axis(REPLICA_AXIS):
             raise
-    return Outcome(*as_only_replica(lambda: call()[:2]), False)
+    return Outcome(*as_only_replica(lambda: run(model, call, key, step=step)[:2]), False)
 
 
 def _checked(value: Any, name: str) -> Any:
@@ -69,10 +71,20 @@ def read_loss(output: Any) -> dict[str, Any]:
     return {"loss": _checked(loss, "The loss"), **metrics}
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class BareScalar(Mean):
+    """A scalar that does not say how its parts combine. `parts.py` checks that they average."""
+
+
 def as_result(name: str, value: Any, rows: int) -> Any:
-    """A scalar counts once for each row, and an array once for each of its values."""
+    """A scalar counts once for each row, and an array once for each of its values.
+
+    `rows` is 0 for a batch that has none.
+    """
     if isinstance(value, PerExample):
-        if wrong := [x for x in map(jnp.shape, jax.tree.leaves(value)) if x[:1] != (rows,)]:
+        shapes = map(jnp.shape, jax.tree.leaves(value))
+        if wrong := [x for x in shapes if not x or (rows and x[0] != rows)]:
             raise ShapeError(
                 f"{name} needs a row for each of the batch's {rows} examples, but has shape "
                 f"{wrong[0]}. Keep the examples on the first axis."
@@ -83,9 +95,10 @@ def as_result(name: str, value: Any, rows: int) -> Any:
     if isinstance(value, Mean):
         total, count = (_wide(x).sum() for x in (value.total, value.count))
         return type(value)(total, jax.lax.stop_gradient(count))
-    value = _wide(value)
+    kind = BareScalar if isinstance(value, jax.Array) and not value.ndim else Mean
+    value, rows = _wide(value), max(rows, 1)
     total, size = (value.sum(), value.size) if value.ndim else (value * rows, rows)
-    return Mean(total, _wide(np.float32(size)))
+    return kind(total, _wide(np.float32(size)))
 
 
 def _wide(value: Any) -> Array:
@@ -103,15 +116,17 @@ class Scattered(Sum):
     @classmethod
     def of(cls, rows: PerExample, places: Any, total: int) -> "Scattered":
         def spread(x: Array) -> Array:
+            if not total:
+                return x
             x = x.astype(jnp.int32) if x.dtype == bool else x
             return jnp.zeros((total, *x.shape[1:]), x.dtype).at[places].set(x)
 
         return cls(jax.tree.map(spread, rows), tuple(x.dtype for x in jax.tree.leaves(rows)))
 
-    @property
-    def value(self) -> Any:
+    def in_order(self) -> Any:
+        """The `PerExample` of the whole batch, once all parts are added."""
         arrays, structure = jax.tree.flatten(self.total)
-        return jax.tree.unflatten(structure, map(jnp.astype, arrays, self.count)).value
+        return jax.tree.unflatten(structure, map(jnp.astype, arrays, self.count))
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
         return (self.total,), self.count

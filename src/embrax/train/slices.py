@@ -12,11 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.core.arrays import is_floating
 from embrax.core.forward.marks import Mark, run_marked
 
 
 class Slope(NamedTuple):
-    """How the objective, which is a program's first output, moves with one marked loss."""
+    """How the objective, which is a program's first output, moves with one marked loss.
+
+    For a loss that only metrics use, it is how the other outputs move.
+    """
 
     size: int
     by_value: Array
@@ -43,11 +47,17 @@ def slopes_of(traced: Any, rows: int) -> Slopes:
                 return (rows + of_value + of_total).astype(mark.value.dtype)
             return (1 + of_value + of_total / _nonzero(mark.divisor)).astype(mark.value.dtype)
 
-        return run_marked(traced, nudged)[0]
+        first, *others = run_marked(traced, nudged)
+        # Unequal weights keep two metrics from cancelling.
+        rest = sum(x.sum() / (1.37 + i) for i, x in enumerate(others) if is_floating(x))
+        return jnp.stack([first, rest])
 
     jax.eval_shape(lambda: run_marked(traced, note))
-    found = jax.grad(objective)({path: jnp.zeros(shape) for path, shape in shapes.items()})
-    return {path: Slope(sizes[path], *x) for path, x in jax.lax.stop_gradient(found).items()}
+    found = jax.jacrev(objective)({path: jnp.zeros(shape) for path, shape in shapes.items()})
+    return {
+        path: Slope(sizes[path], *jnp.where(of_loss[0] != 0, of_loss, of_metrics))
+        for path, (of_loss, of_metrics) in jax.lax.stop_gradient(found).items()
+    }
 
 
 def weighed(fn: Callable[[], Any], rows: int, whole: Slopes, whole_rows: int) -> Any:

@@ -7,7 +7,7 @@ import embrax as ex
 from embrax import nn
 from embrax.kernels.rewrite import options
 from embrax.kernels.rewrite.options import compiler_options
-from embrax.train import stepper as step_module
+from embrax.train import step as step_module
 from tests.support import KEY, Weight, new_state
 
 BLOCKS = "xla_multiheap_size_constraint_per_heap"

@@ -12,7 +12,7 @@ from tests.support import KEY, classify, examples, new_state
 
 RUNS = {
     "none": {},
-    "float16": {"compute_dtype": jnp.float16},
+    "float16": {"autocast": jnp.float16},
     "synchronous": {"strategy": ex.Synchronous(devices=2, engine="pmap")},
     "sharded": {"strategy": ex.Sharded(2)},
     "local": {"strategy": ex.LocalSGD(3, 2)},

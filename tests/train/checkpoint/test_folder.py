@@ -16,7 +16,7 @@ import pytest
 import embrax as ex
 from embrax import nn
 from embrax.records.formats import orbax
-from embrax.train.checkpoint import files
+from embrax.train.checkpoint import safetensors as files
 from tests.support import KEY, assert_close, batchnorm_net, classify, examples, new_state
 from tests.train.checkpoint import gan
 
@@ -170,7 +170,7 @@ def test_orbax_resumes_on_another_mesh_and_keeps_the_best_and_the_last(tmp_path)
             metrics["distance"] = abs(run.step - 2)
 
     first, second = ex.Sharded(4), ex.Sharded(2, tensor=2, rules={"0.weight": 0})
-    options = {"checkpoint_format": "orbax", "keep_last": 1, "monitor": "distance"}
+    options = {"checkpoint_format": "orbax", "keep_last": 1, "monitor": "distance", "mode": "min"}
     options |= {"validation": [examples(4)], "validate_every": 1, "callbacks": [Score()]}
     fit(tmp_path, 3, state(first), strategy=first, **options)
     result = fit(tmp_path, 5, state(second), strategy=second, **options)
@@ -206,7 +206,9 @@ def test_a_state_that_is_not_finite_is_not_saved(tmp_path):
     with pytest.raises(ex.NonFiniteError, match=r"the optimiser's state for 0\.weight"):
         fit(tmp_path, 1, new_state(batchnorm_net(), overflowing))
     state = new_state(batchnorm_net(), optax.sgd(np.nan))
-    assert_close(state.apply_gradients(ex.trainable(state.model)).model, state.model, 0)
+    assert_close(
+        state.apply_gradients(ex.trainable(state.model), max_skipped=1).model, state.model, 0
+    )
     with pytest.raises(ex.NonFiniteError, match=r"0\.weight is not finite"):
         ex.save_state(tmp_path / "run", new_state(ex.map_params(state.model, lambda _, x: x / 0)))
     with pytest.raises(ex.NonFiniteError, match=r"1\.0\.weight is not finite"):

@@ -126,7 +126,7 @@ def nan_from(step):
 
 @pytest.mark.parametrize("strategy", [None, ex.LocalSGD(2), ex.Asynchronous(0)])
 def test_a_step_at_a_rate_that_is_not_finite_is_skipped(strategy):
-    step = ex.make_train_step(loss_fn, strategy)
+    step = ex.make_train_step(loss_fn, strategy, max_skipped=1)
     good, _ = step(new_state(MODEL, nan_from(1)), BATCH)
     state, metrics = step(good, BATCH)
     assert metrics["skipped"]
@@ -141,7 +141,10 @@ def test_fit_stops_before_it_saves_a_weight_that_its_own_schedule_spoiled(tmp_pa
 
 
 def test_a_step_that_would_overflow_running_statistics_is_skipped():
-    step, state = ex.make_train_step(lambda m, x: m(x)), new_state(nn.BatchNorm1d(1).init(KEY))
+    step, state = (
+        ex.make_train_step(lambda m, x: m(x), max_skipped=1),
+        new_state(nn.BatchNorm1d(1).init(KEY)),
+    )
     state, metrics = step(state, np.float32([[1e20], [-1e20]]))
     assert (metrics["skipped"], state.model.running_var[0]) == (True, 1)
 
@@ -154,7 +157,7 @@ def test_a_schedule_free_run_is_validated_at_its_average():
     assert_close(result.history["val_loss"], [loss_fn(ex.replace(MODEL, average), BATCH)])
 
 
-def test_a_plateau_rule_on_single_batches_is_warned_of():
+def test_a_plateau_rule_on_single_batches_is_refused():
     state = new_state(MODEL, optax.chain(SGD, contrib.reduce_on_plateau()))
-    with pytest.warns(ex.EmbraxWarning, match="accumulation_size="):
+    with pytest.raises(ex.ConfigError, match="accumulation_size="):
         ex.make_train_step(loss_fn)(state, BATCH)

@@ -6,7 +6,6 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.train.state.state import packed_of
 from tests.support import KEY, Weight, assert_close, examples, new_state, regress, run_steps
 
 MODEL = nn.Sequential(*(nn.Linear(3, 3) for _ in range(11))).init(KEY)
@@ -53,7 +52,7 @@ def test_every_optimiser_gives_what_it_gives_leaf_by_leaf(name):
     for _ in range(3):
         expected = by_leaf(*expected)
     state, _ = run_steps(ex.make_train_step(regress), new_state(MODEL, optimizer), [batch] * 3)
-    assert len(packed_of(state, "").variables.weights) == 2
+    assert len(state.packed.variables.weights) == 2
     assert jax.tree.structure(state.opt_state) == jax.tree.structure(expected[1])
     actual = ex.trainable(state.model), state.opt_state
     assert_close(*optax.tree.unwrap_random_key_data((actual, expected)))
@@ -91,11 +90,11 @@ def test_apply_gradients_refuses_wrong_paths_and_shapes_and_skips_nan():
         ex.ShapeError, match=r"w is \(3,\) in the model and \(1,\).*v is not trainable"
     ):
         state.apply_gradients({"w": jnp.ones(1), "v": jnp.ones(1)})
-    assert state.apply_gradients({"w": jnp.array([1, 1, np.nan])}).model.w.tolist() == [1, 1, 1]
+    assert state.apply_gradients(
+        {"w": jnp.array([1, 1, np.nan])}, max_skipped=1
+    ).model.w.tolist() == [1, 1, 1]
 
 
-def test_eval_mode_keeps_the_optimiser_state_and_freezing_needs_a_new_one():
+def test_eval_mode_keeps_the_optimiser_state():
     state, _ = ex.make_train_step(regress)(new_state(MODEL, optax.adam(0.1)), examples(4))
     assert_close(state.replace(model=state.model.eval()).opt_state, state.opt_state, 0)
-    with pytest.raises(ex.ConfigError, match="opt_state="):
-        state.replace(model=ex.freeze(state.model, "0"))

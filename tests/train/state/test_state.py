@@ -7,7 +7,7 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.train.state.guard import all_finite
+from embrax.train.health import all_finite
 from tests.support import KEY, assert_close, classify, examples, new_state
 
 

@@ -26,7 +26,7 @@ class Optimistic(ex.Strategy):
 
 def test_a_user_s_strategy_places_steps_skips_and_resumes(tmp_path):
     step, fresh = (
-        ex.make_train_step(lambda m, x: m(x).sum(), Optimistic()),
+        ex.make_train_step(lambda m, x: m(x).sum(), Optimistic(), max_skipped=1),
         new_state(Weight(np.zeros(4))),
     )
     state, _ = run_steps(step, fresh, np.float32([1, np.nan, 3]).reshape(3, 1, 1))

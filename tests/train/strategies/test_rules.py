@@ -11,8 +11,6 @@ import pytest
 import embrax as ex
 from embrax import nn
 from embrax.core.tracing import as_program
-from embrax.train.state.state import packed_of
-from embrax.train.stepper import Stepper
 from tests.support import KEY, Weight, assert_close, examples, new_state
 
 START = np.array([1.0, -1.0, 0.5])
@@ -97,8 +95,11 @@ def test_local_batchnorm_uses_each_replicas_own_statistics():
 
 def replica_programs(strategy):
     """The bodies of the step's `shard_map`s, for a weight of 1,000 values."""
-    step, state = Stepper(lambda m, x: m(x).mean(), strategy), new_state(Weight(np.ones(1000)))
-    program, arguments = step.describe(packed_of(state, ""), np.ones((8, 1)))
+    step, state = (
+        ex.make_train_step(lambda m, x: m(x).mean(), strategy),
+        new_state(Weight(np.ones(1000))),
+    )
+    program, arguments = step.describe(state, np.ones((8, 1)), ())
     return program.trace(*arguments).jaxpr
 
 

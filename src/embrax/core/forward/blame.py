@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from embrax.core.errors import EmbraxError
+from embrax.core.forward.faults import check_output
 from embrax.core.forward.lent import refusing_lost_changes
-from embrax.core.forward.naming import named
+from embrax.core.forward.naming import named, running_layer
 from embrax.core.forward.taps import note_output
 from embrax.core.lazy import NotInitializedError, not_initialized
 from embrax.core.node import Node, layout_of, leaves, modules, open_binding
@@ -81,10 +82,13 @@ def locating(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
         try:
+            is_the_model = not running_layer()
             with named(self) as is_outermost, refusing_lost_changes():
                 output = call(self, *args, **kwargs)
                 if is_outermost:
                     note_output(self, output)
+                if is_the_model:
+                    check_output(output)
                 return output
         except EmbraxError as error:
             _locate(error, self)

@@ -75,6 +75,14 @@ def has_marked_losses(traced: Any) -> bool:
     return any(len(eqn.invars) > 1 for eqn, _ in _marks_in(traced))
 
 
+def counted_means_in(traced: Any) -> int:
+    return sum(len(eqn.invars) == 3 for eqn, _ in _marks_in(traced))
+
+
+def has_batch_statistics(traced: Any) -> bool:
+    return any(len(eqn.invars) == 1 for eqn, _ in _marks_in(traced))
+
+
 def suits_shards(traced: Any) -> bool:
     """Whether the replicas' mean of this program is its result on the whole batch.
 

@@ -36,6 +36,14 @@ def _path(module: Node, caller: _Caller | None) -> str:
     return caller.paths.get(id(module)) or join(caller.path, type(module).__name__)
 
 
+def running_layer() -> str:
+    """The innermost module that is being called, as `blocks.0.fc (Linear)`. Empty outside any."""
+    if (caller := _caller.get()) is None:
+        return ""
+    kind = type(caller.module).__name__
+    return f"{caller.path} ({kind})" if caller.path else kind
+
+
 @contextlib.contextmanager
 def named(module: Node) -> Iterator[bool]:
     """Surrounds a module's call. One whose path is not known goes by its class.

@@ -115,7 +115,7 @@ def bucketed_psum(tree: Any, axis: str) -> Any:
 def across_replicas(statistic: Array, op: str = "mean") -> Array:
     """The whole batch's value of what a layer has found on its shard."""
     if not is_replicated():
-        return statistic
+        return marked_statistic(statistic)
     return all_reduce(marked_statistic(statistic), REPLICA_AXIS, op)
 
 

@@ -41,9 +41,6 @@ class Mean:
         """What a subclass reports in place of the mean, once all parts are merged."""
         return mean
 
-    def _check(self) -> None:
-        """Raises for what a compiled program could only note. The parts are NumPy's."""
-
     def __float__(self) -> float:
         return float(self.value)
 
@@ -90,20 +87,20 @@ class PerExample:
         """A batch's rows, on the host, in the form in which batches are joined."""
         return self
 
-    def _check(self) -> None:
-        """As for a `Mean`."""
-
     def __float__(self) -> float:
         return float(self.value)
 
 
-def finished_on_host(parts: list[Any]) -> Any:
-    """The value of batches' means, sums or rows that NumPy holds, in their own precision."""
+def merged_on_host(parts: list[Any]) -> Any:
+    """Batches' means, sums or rows that NumPy holds, as one."""
     if isinstance(parts[0], PerExample):
-        whole = jax.tree.map(_joined, *(part._flattened() for part in parts))
-    else:
-        whole = functools.reduce(type(parts[0]).merge, parts)
-    whole._check()
+        return jax.tree.map(_joined, *(part._flattened() for part in parts))
+    return functools.reduce(type(parts[0]).merge, parts)
+
+
+def finished_on_host(parts: list[Any]) -> Any:
+    """The value of what `merged_on_host` takes, in the parts' own precision."""
+    whole = merged_on_host(parts)
     with np.errstate(all="ignore"):
         if isinstance(whole, PerExample):
             value = whole.value

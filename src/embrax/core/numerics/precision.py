@@ -5,8 +5,6 @@ ended, so kernels are handed their dtypes.
 """
 
 import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,16 +13,12 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from embrax.core.arrays import is_floating, is_half, widen
+from embrax.core.arrays import is_floating, widen
 from embrax.core.errors import ConfigError
 
 # These are part of the key of every cache in JAX, so no jitted function keeps a stale setting.
 _autocast: Any = jax.make_user_context(None)
 _wide_losses: Any = jax.make_user_context(False)
-
-_targets: contextvars.ContextVar[list[Array] | None] = contextvars.ContextVar(
-    "embrax_targets", default=None
-)
 
 
 def as_autocast_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
@@ -91,19 +85,3 @@ def has_wide_losses() -> bool:
 def wide_losses() -> contextlib.AbstractContextManager[None]:
     """Surrounds a loss function whose result is reported, and so should not be rounded."""
     return _wide_losses(True)  # type: ignore[no-any-return]
-
-
-@contextlib.contextmanager
-def noting_targets() -> Iterator[list[Array]]:
-    """Yields the half-precision targets that built-in losses get within the block."""
-    targets: list[Array] = []
-    token = _targets.set(targets)
-    try:
-        yield targets
-    finally:
-        _targets.reset(token)
-
-
-def note_target(target: Array) -> None:
-    if is_half(target) and (targets := _targets.get()) is not None:
-        targets.append(target)

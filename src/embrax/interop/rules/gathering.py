@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from embrax.core.forward.faults import require_valid
 from embrax.interop.rules.operands import as_long, axis_of, cast
 from embrax.interop.runtime.table import Unsupported, torch_rule
 from embrax.nn import functional as F
@@ -17,8 +18,17 @@ def is_mask(index: Array | None) -> bool:
     return index is not None and index.dtype in (np.bool_, np.uint8)
 
 
+def in_range(index: Array, size: int, lowest: int | None = None) -> Array:
+    """Refuses an index past either end of an axis. For the rest, says which are in range."""
+    index, lowest = as_long(index), -size if lowest is None else lowest
+    valid: Array = (index >= lowest) & (index < size)
+    require_valid(valid, index, f"The index {{}} is out of range for an axis of size {size}.")
+    return valid
+
+
 def unwrapped(index: Array, size: int) -> Array:
     """For operators that refuse negative indices: those are put out of range."""
+    in_range(index, size, 0)
     return jnp.where(index < 0, size, as_long(index))
 
 
@@ -28,6 +38,9 @@ def _index(x: Array, indices: Sequence[Array | None]) -> Array:
         raise Unsupported(
             "The shape of x[mask] depends on the mask's values. Keep the shape, with torch.where."
         )
+    for index, size in zip(indices, x.shape, strict=False):
+        if index is not None:
+            in_range(index, size)
     return x.at[tuple(slice(None) if i is None else i for i in indices)].get(mode="fill")
 
 
@@ -50,6 +63,7 @@ def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Arra
 
 @torch_rule("aten.take")
 def _take(x: Array, index: Array) -> Array:
+    in_range(index, x.size)
     return jnp.take(x.ravel(), index, mode="fill")
 
 
@@ -57,6 +71,7 @@ def _take(x: Array, index: Array) -> Array:
 def _take_along(x: Array, index: Array, dim: int | None) -> Array:
     if dim is None:
         return _gather(x.ravel(), 0, index.ravel())
+    in_range(index, x.shape[dim])
     return jnp.take_along_axis(x, index, dim, mode="fill")
 
 

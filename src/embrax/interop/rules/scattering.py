@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from embrax.core.arrays import is_half, widen
+from embrax.core.forward.faults import require_valid
 from embrax.interop.rules.arithmetic import scaled
-from embrax.interop.rules.gathering import is_mask, unwrapped
+from embrax.interop.rules.gathering import in_range, is_mask, unwrapped
 from embrax.interop.rules.operands import (
     Operand,
     axis_of,
@@ -36,7 +37,7 @@ def _at(x: Array, places: Places) -> Any:
 
 
 def _is_out_of_range(index: Array, size: int) -> Array:
-    return ((index < -size) | (index >= size)).any()
+    return ~in_range(index, size).all()
 
 
 @jax.custom_jvp
@@ -126,6 +127,8 @@ def _spread_out(mask: Array, values: Array, axis: int) -> Array:
 @torch_rule("aten.masked_scatter")
 def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, x.shape))
+    message = f"The mask chooses {{}} places, but there are {source.size} values."
+    require_valid(mask.sum() <= source.size, mask.sum(), message)
     return _masked_fill(x, mask, _spread_out(mask, source.ravel(), 0))
 
 
@@ -136,6 +139,8 @@ def _put_under_mask(x: Array, mask: Array, axis: int, values: Array, accumulate:
         values = values.reshape(*values.shape[:axis], *(1,) * mask.ndim, *values.shape[axis + 1 :])
     else:
         fits = mask.sum() == values.shape[axis]
+        message = f"The mask chooses {{}} places, but there are {values.shape[axis]} values."
+        require_valid(fits, mask.sum(), message)
         values = jnp.where(fits, _spread_out(mask, values, axis), invalid(x.dtype))
     mask = mask.reshape(mask.shape + (1,) * (x.ndim - axis - mask.ndim))
     return jnp.where(mask, x + values if accumulate else values, x)

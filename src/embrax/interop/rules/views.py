@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from embrax.core.errors import IndexRangeError
+from embrax.core.forward.faults import require_valid
 from embrax.core.tracing import is_traced
 from embrax.interop.rules.operands import Dims, Ints, Operand, axes_of, axis_of, known
 from embrax.interop.runtime.table import aten_rules, torch_rule
@@ -55,15 +55,13 @@ def _slice(x: Array, dim: int, start: Operand, end: Operand, step: int = 1) -> A
 
 def _narrow(x: Array, dim: int, start: Operand, length: Operand) -> Array:
     axis, size, length = axis_of(x, dim), x.shape[dim], known(length, "The length of a slice")
+    message = f"{length} from index {{}} on is out of range for axis {dim} of shape {x.shape}."
+    begin = start + size * (start < 0)
+    require_valid((begin >= 0) & (begin <= size - length), start, message)
     if is_traced(start):
-        start = jnp.where(start < 0, start + size, start)
-        places = jnp.where(start < 0, size, start) + jnp.arange(length)
+        places = jnp.where(begin < 0, size, begin) + jnp.arange(length)
         return jnp.take(x, places, axis, mode="fill")
-    first = int(start) + size * (int(start) < 0)
-    if not 0 <= first <= size - length:
-        raise IndexRangeError(
-            f"{length} from index {start} on is out of range for axis {dim} of shape {x.shape}."
-        )
+    first = int(begin)
     return lax.slice_in_dim(x, first, first + length, axis=axis)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 import embrax as ex
+from embrax.core.forward import faults
 from embrax.models.generation.choice import Choice, choose, has_no_choice
 from embrax.models.generation.settings import choice_of, settle
 from embrax.models.tokens import check_tokens, is_traced, require_method
@@ -84,7 +85,7 @@ def generate(
         return xp.pad(rows, ((0, 0), (0, slots - start - 1)), constant_values=after)
 
     ids, stops = ids.astype(np.int32), _stops(settings, stop_at_eos, count)
-    tokens, failed = _decode(
+    (tokens, failed), fault = _compiled_decode(
         model.eval(),
         arranged(xp.where(mask, ids, 0), stops.filler),
         arranged(mask, True),
@@ -95,7 +96,11 @@ def generate(
         top_k=settings.get("top_k") if settings["do_sample"] else None,
     )
     xp = jnp if is_traced(tokens) else np
-    if xp is np and (rows := np.flatnonzero(failed)).size:
+    if xp is jnp:
+        faults.report(fault)
+    elif (rows := np.flatnonzero(failed)).size:
+        if fault is not None and faults.is_error(fault := np.asarray(fault)):
+            raise faults.error_of(fault)
         raise ex.NonFiniteError(
             f"{type(model).__name__} gave logits that are NaN or infinite for prompt {rows[0]}, so "
             "there is no next token. Check its weights, and for float16 try bfloat16 or float32."
@@ -162,6 +167,10 @@ def _check_prompts(model: Any, ids: Any, mask: Any) -> int:
 
 
 @functools.partial(jax.jit, static_argnames="top_k")
+def _compiled_decode(*arguments: Any, top_k: int | None) -> Any:
+    return faults.with_faults(lambda: _decode(*arguments, top_k=top_k))
+
+
 def _decode(
     model: Any,
     tokens: Array,
@@ -193,7 +202,8 @@ def _decode(
 
     def advance(state: Any) -> Any:
         step, ended, tokens, failed, cache = state
-        logits, cache = read(tokens, start + step, 1, cache)
+        # A row that has ended holds its filler, which need not be a token.
+        logits, cache = read(jnp.where(ended[:, None], 0, tokens), start + step, 1, cache)
         known = jnp.where(mask & (jnp.arange(slots) <= start + step), tokens, logits.shape[1])
         seen = jnp.zeros(logits.shape, bool).at[rows[:, None], known].set(True, mode="drop")
         is_stop = (jnp.arange(logits.shape[1])[:, None] == stops.tokens[None]).any(1)

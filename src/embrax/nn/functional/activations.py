@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from embrax.core.arrays import available_dtype, widen
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError, warn
+from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.precision import for_products, for_sums, stretched
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.operands import (
@@ -311,8 +312,8 @@ def gumbel_softmax(
     """
     logits = for_sums(as_floating(logits, "logits"))
     key, axis = require_key(rng, "gumbel_softmax"), require_dim(dim, logits.shape)
-    if not is_traced(tau) and not np.all(np.asarray(tau) > 0):
-        raise ConfigError(f"tau must be above 0, but got {tau}. For one-hot pass hard=True.")
+    message = "tau must be above 0, but got {}. For one-hot pass hard=True."
+    require_valid((tau if is_traced(tau) else np.asarray(tau)) > 0, tau, message, ConfigError)
     x = widen(jnp.atleast_1d(logits))
     noisy = x + jax.random.gumbel(key, x.shape, jnp.float32)
     sample = jax.nn.softmax(noisy / jnp.where(tau > 0, tau, jnp.nan), axis)

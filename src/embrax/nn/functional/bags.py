@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from embrax.core.arrays import widen
 from embrax.core.checks import require_choice
-from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.tracing import is_traced
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.nn.functional.embeddings import as_indices, as_integers, embedding
 from embrax.nn.functional.operands import as_floating
 
@@ -38,15 +39,17 @@ def _bags(
             "offsets must be a vector, and with include_last_offset not an empty one, "
             f"but got shape {starts.shape}."
         )
-    is_sound = (starts[:1] == 0).all() & (starts[1:] >= starts[:-1]).all()
-    is_sound &= (starts <= shape[0]).all()
-    if not is_traced(is_sound) and not is_sound:
-        raise IndexRangeError(
-            f"offsets must start at 0, never fall, and not exceed the {shape[0]} indices, but got "
-            f"{starts}. Each is the place where a bag starts, and not its length."
-        )
+    xp = jnp if isinstance(starts, jax.Array) else np
+    is_in_order = xp.concatenate([starts[:1] == 0, starts[1:] >= starts[:-1]])
+    valid = is_in_order & (starts <= shape[0])
+    require_valid(
+        valid,
+        starts,
+        f"offsets must start at 0, never fall, and not exceed the {shape[0]} indices, but hold "
+        "{}. Each is the place where a bag starts, and not its length.",
+    )
     bags = jnp.zeros(shape, jnp.int32).at[starts[1:]].add(1, mode="drop").cumsum()
-    return bags, len(starts) - bool(include_last_offset), is_sound
+    return bags, len(starts) - bool(include_last_offset), valid.all()
 
 
 def _maxima(rows: Array, bags: Array, count: int) -> Array:

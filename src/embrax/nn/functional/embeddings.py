@@ -10,7 +10,8 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_positive
-from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.core.forward.replicas import across_replicas
 from embrax.core.tracing import is_traced
 from embrax.nn.functional.operands import as_floating, require_number
@@ -31,18 +32,17 @@ def as_integers(value: Any, name: str) -> Any:
 
 
 def as_indices(value: Any, size: int, name: str) -> Array:
-    """Indices into `size` rows. One out of range is an error, or if traced becomes `size`."""
+    """Indices into `size` rows. One out of range is an error, and if traced becomes `size`."""
     value = as_integers(value, name)
-    if not is_traced(value):
-        is_split = isinstance(value, jax.Array) and not value.is_fully_addressable
-        for part in [shard.data for shard in value.addressable_shards] if is_split else [value]:
-            known = np.asarray(part)
-            for index in (int(known.min()), int(known.max())) if known.size else ():
-                if not 0 <= index < size:
-                    raise IndexRangeError(
-                        f"{name} holds the index {index}, which is out of range: "
-                        f"with {size} entries, indices go from 0 to {size - 1}."
-                    )
+    is_split = isinstance(value, jax.Array) and not (is_traced(value) or value.is_fully_addressable)
+    for part in [shard.data for shard in value.addressable_shards] if is_split else [value]:
+        part = part if is_traced(part) else np.asarray(part)
+        require_valid(
+            (part >= 0) & (part <= min(size - 1, np.iinfo(part.dtype).max)),
+            part,
+            f"{name} holds the index {{}}, which is out of range: with {size} entries, indices go "
+            f"from 0 to {size - 1}.",
+        )
     indices = as_array(value, name)
     indices = indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
     return jnp.where((indices < 0) | (indices >= size), size, indices)
@@ -112,7 +112,7 @@ def embedding(
 ) -> Array:
     """The rows of `weight` that `input` names. Shapes: `(...), (rows, dim) -> (..., dim)`.
 
-    An index out of range is an error, or under `jit` gives a row of NaN. The row `padding_idx`
+    An index out of range is an error, or under `jax.jit` a row of NaN. The row `padding_idx`
     gets no gradient. Rows longer than `max_norm` come out shortened to it; `weight` stays as it is.
     """
     weight = as_floating(weight, "weight")

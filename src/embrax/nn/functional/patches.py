@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from embrax.core.arrays import as_array
-from embrax.core.errors import IndexRangeError, ShapeError
-from embrax.core.tracing import is_traced
+from embrax.core.errors import ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.kernels.window import Ints, Window, sizes_of
 from embrax.nn.functional.maxima import join_axes
 from embrax.nn.functional.spatial import Size, as_floating, as_sizes, spatial_axes
@@ -92,15 +92,16 @@ def max_unpool(
     lead, total = input.shape[:-dims], math.prod(sizes)
     rows = (math.prod(lead), math.prod(input.shape[-dims:]))
     places = indices.reshape(rows)
-    stray = ((places < 0) | (places >= total)).any(-1, keepdims=True)
-    if not is_traced(stray) and stray.any():
-        raise IndexRangeError(
-            f"indices must be from 0 to {total - 1} for an output of size {sizes}, but range from "
-            f"{indices.min()} to {indices.max()}. Pass the size before pooling as output_size."
-        )
+    valid = (places >= 0) & (places < total)
+    require_valid(
+        valid,
+        places,
+        f"indices must be from 0 to {total - 1} for an output of size {sizes}, but hold {{}}. "
+        "Pass the size before pooling as output_size.",
+    )
     image = jnp.zeros((rows[0], total), input.dtype)
     image = image.at[np.arange(rows[0])[:, None], places].set(input.reshape(rows), mode="drop")
-    return jnp.where(stray, jnp.nan, image).reshape(lead + sizes)
+    return jnp.where(valid.all(-1, keepdims=True), image, jnp.nan).reshape(lead + sizes)
 
 
 def max_unpool1d(

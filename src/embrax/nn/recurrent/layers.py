@@ -18,6 +18,7 @@ from embrax.core.checks import (
     require_probability,
 )
 from embrax.core.errors import ConfigError, ShapeError, warn
+from embrax.core.forward.faults import require_valid
 from embrax.core.forward.scope import next_key
 from embrax.core.module.base import Module, WritesInit
 from embrax.core.module.fields import param
@@ -137,11 +138,9 @@ def _mark_padding(x: Array, lengths: Any, batch: tuple[int, ...]) -> tuple[Array
         )
     lengths = lengths.reshape(1, -1).astype(np.int64 if is_known else int)
     wrong = (lengths < 0) | (lengths > steps)
-    if is_known and wrong.any():
-        raise ShapeError(
-            f"lengths must be from 0 to the input's {steps} steps, but got {lengths[wrong][0]}."
-        )
-    if not is_known:  # A traced length cannot raise, so its sequence becomes NaN.
+    message = f"lengths must be from 0 to the input's {steps} steps, but got {{}}."
+    require_valid(~wrong, lengths, message, ShapeError)
+    if not is_known:  # A plain jax.jit cannot raise, so there the sequence becomes NaN.
         x = jnp.where(wrong[..., None], jnp.nan, x)
     return x, (jnp.arange(steps)[:, None] < lengths) | wrong
 

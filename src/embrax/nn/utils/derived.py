@@ -86,6 +86,13 @@ def _iterate(layer: Node, form: Form) -> None:
             write_buffer(*_owner(layer, path), vector, synced=True)
 
 
+def _fitted_buffers(layer: Node) -> dict[str, Array]:
+    """By path, the buffers that follow from the weights as they are now, as after averaging."""
+    forms = (x for x in origin(type(layer))[1] if isinstance(x, Spectral) and x.has_vectors)
+    pairs = (zip(x.keys.buffers, x.settle(*tensors(layer, x)), strict=True) for x in forms)
+    return {path: vector for each in pairs for path, vector in each}
+
+
 def _plain(layer: Node) -> Any:
     base, forms = origin(type(layer))
     fields = stored_fields(layer)
@@ -147,6 +154,7 @@ def derived_class(base: Any, forms: tuple[Form, ...]) -> Any:
         return base
     hints: dict[str, Any] = {}
     body = {_ORIGIN: (base, forms), "__init__": _refuse_init, "__annotations__": hints}
+    body["fitted_buffers"] = _fitted_buffers
     body |= {"__module__": __name__, "__qualname__": f"{base.__qualname__}{list(forms)}"}
     for form in forms:
         hints[form.name], body[form.name] = ClassVar, _reader(form)  # It is a field no more.

@@ -125,6 +125,10 @@ class Spectral:
         v, u = weights.power_iteration(matrix.T, u, self.steps, self.eps)
         return u, v
 
+    def settle(self, weight: Array, u: Array, v: Array) -> tuple[Array, Array]:
+        """The `u` and `v` of a weight that the given ones were not estimated for."""
+        return _settled(weights.as_matrix(weight, self.dim), v, self.eps)  # type: ignore[no-any-return]
+
     def join(self, *tensors: Array) -> Array:
         if not self.has_vectors:
             return normalize(tensors[0], dim=0, eps=self.eps).astype(tensors[0].dtype)

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from embrax.core.errors import RecordError
+from embrax.core.errors import DamagedError, NewerFormatError, RecordError
 from embrax.core.paths import join
+from embrax.records.atomic import PathLike
 from embrax.records.formats.numpy_and_torch import open_torch, open_zip
 from embrax.records.formats.orbax import OrbaxStep, is_orbax_step
 from embrax.records.formats.safetensors import (
@@ -67,16 +68,38 @@ def _weights_of_run(file: TensorFile | OrbaxStep, prefix: str | None) -> Source:
         keys = ((x, key) for x in sets[name] for key in file.shapes if key.startswith(x))
         return {join(name, key.removeprefix(x)): (file, key) for x, key in keys}
 
-    sets = json.loads(file.metadata[RUN_KEY]).get("sets", {"": [MODEL_PREFIX]})
+    def of_set(name: str, classes: Mapping[str, str]) -> Source:
+        weights, state = _Gathered(file.label, places(name), classes), sets[name][0]
+        header = run.get("states", {}).get(
+            state.removeprefix("states.").removesuffix(".model."), run
+        )
+        weights.omitted = {join(name, path): x for path, x in header.get("frozen", {}).items()}
+        return weights
+
+    run = json.loads(file.metadata[RUN_KEY])
+    sets = run.get("sets", {"": [MODEL_PREFIX]})
     if prefix and prefix[:-1] in sets:
-        return _Gathered(file.label, places(prefix[:-1]), {})
+        return of_set(prefix[:-1], {})
     if "" in sets:
-        return _Gathered(file.label, places(""), file.classes)
+        return of_set("", file.classes)
     if prefix is not None:
         raise RecordError(
             f"{file.label} holds several models: {', '.join(sets)}. Name one as prefix=."
         )
     return _Gathered(file.label, {k: x for name in sets for k, x in places(name).items()}, {})
+
+
+@contextlib.contextmanager
+def open_run(path: PathLike) -> Iterator[Source]:
+    """A training checkpoint in either format, with all its tensors."""
+    with contextlib.ExitStack() as stack:
+        try:
+            source = (
+                OrbaxStep(path) if is_orbax_step(path) else stack.enter_context(open_tensors(path))
+            )
+        except RecordError as error:
+            raise error if isinstance(error, NewerFormatError) else DamagedError(error) from None
+        yield source
 
 
 @contextlib.contextmanager

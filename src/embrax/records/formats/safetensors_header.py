@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.errors import NewerFormatError, RecordError
+from embrax.core.errors import DamagedError, NewerFormatError, RecordError
 
 VERSION = 1
 VERSION_KEY = "embrax.version"
@@ -59,7 +59,7 @@ class Header(NamedTuple):
 
 
 def damaged(file: object, cause: str) -> RecordError:
-    return RecordError(f"{file} is damaged: {cause}. Copy, download or save it again.")
+    return DamagedError(f"{file} is damaged: {cause}. Copy, download or save it again.")
 
 
 def _seal(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> str:
@@ -182,7 +182,7 @@ def _with_checksums(
 
 
 def checksum_failed(file: str, what: str) -> RecordError:
-    return RecordError(
+    return DamagedError(
         f"{file} is damaged: {what} does not match its checksum. Copy, download or save it again. "
         "(A program that changes the file on purpose must drop the embrax.* metadata.)"
     )

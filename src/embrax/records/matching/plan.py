@@ -5,10 +5,13 @@ from typing import Any, Generic, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from embrax.core.arrays import is_array
 from embrax.core.errors import RecordError
 from embrax.core.module.infer import size_from_shapes
 from embrax.core.node import Leaf, N
 from embrax.core.paths import select
+from embrax.core.tracing import is_traced
+from embrax.records.fingerprint import fingerprints
 from embrax.records.matching.keys import (
     Patterns,
     Rules,
@@ -82,7 +85,11 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
             faults += _shape_faults(name, leaf, shapes[name], name in flipped)
             faults += _dtype_faults(name, leaf, source.dtypes[reads[name].key])
     faults += _square_faults(targets, {x: shapes[x] for x in shapes if x not in flipped})
-    faults += _setting_faults(source, names, layer_settings(model))
+    changed = setting_faults(source, names, layer_settings(model))
+    faults += [("setting", f"{x}  (build it with the record's)") for x in changed]
+    omitted = {key.removeprefix(prefix): x for key, x in source.omitted.items()}
+    kept = {x: targets[x].value for x in omitted if x in targets and x not in ignored}
+    faults += _base_faults(kept, omitted)
     filled_owners = {path.rpartition(".")[0] for path in fills}
     for name, leaf in targets.items():
         if leaf.name == "num_batches_tracked" and name.rpartition(".")[0] in filled_owners:
@@ -95,7 +102,7 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
         missing={
             leaf.path: leaf.value.shape
             for leaf in targets.values()
-            if leaf.path not in fills and leaf.path not in ignored
+            if leaf.path not in fills and leaf.path not in ignored and leaf.path not in kept
         },
         unexpected={name: shape for name, shape in shapes.items() if name not in targets},
         faults=faults,
@@ -111,15 +118,24 @@ def make_plan(model: N, source: Source, options: Options) -> Plan[N]:
     return Plan(model, list(fills.values()), warnings)
 
 
-def _setting_faults(
+def _base_faults(kept: dict[str, Any], saved: dict[str, int]) -> list[tuple[str, str]]:
+    """A checkpoint with `save_frozen=False` fits only a model that has the same frozen weights."""
+    found = fingerprints({path: x for path, x in kept.items() if is_array(x) and not is_traced(x)})
+    other = [path for path in kept if found.get(path) != saved[path]]
+    text = "was left out with save_frozen=False, and the model lacks its values"
+    hint = "(load into the model that was trained, with its base in the same dtype)"
+    return [("frozen", f"{path} {text}  {hint}") for path in other]
+
+
+def setting_faults(
     source: Source, names: dict[str, str], mine: dict[str, dict[str, Any]]
-) -> list[tuple[str, str]]:
+) -> list[str]:
     faults = {}
     for key, saved in source.settings.items():
         if (own := mine.get(names.get(key, ""), saved)) != saved:
             layer = names[key].rpartition(".")[0] or "the layer"
             faults[layer] = f"{layer} has {own} in the model, {saved} in the record"
-    return [("setting", f"{x}  (build it with the record's)") for x in faults.values()]
+    return list(faults.values())
 
 
 def class_faults(mine: dict[str, str], theirs: dict[str, str]) -> list[str]:

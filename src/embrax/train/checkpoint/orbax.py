@@ -1,28 +1,30 @@
-"""Checkpoints through Orbax: each process writes its own shards, to a folder or a cloud URL."""
+"""Checkpoints through Orbax: each process writes its own shards, to a folder or a cloud URL.
+
+Writing or deleting a folder takes many operations. So each is announced in a small file first, by
+which the next run knows an unfinished checkpoint from a folder of the user's.
+"""
 
 import contextlib
-import dataclasses
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from embrax.core.errors import warn
 from embrax.core.processes import exchange, on_first_process
 from embrax.records.atomic import PathLike
-from embrax.records.formats.orbax import (
-    STEP_PREFIX,
-    DamagedStepError,
-    OrbaxStep,
-    located,
-    orbax,
-    save_arguments,
-)
-from embrax.train.checkpoint.contents import Contents, Extras, Tensor
+from embrax.records.formats.orbax import is_finished_step, located, orbax, save_arguments
 from embrax.train.checkpoint.folder import CheckpointFolder
-from embrax.train.checkpoint.restore import Read, Stored, restore
+from embrax.train.checkpoint.tensors import Contents
+from embrax.train.packing import Tensor
+
+_WRITING, _DELETING = (
+    b"embrax is writing this checkpoint\n",
+    b"embrax is deleting this checkpoint\n",
+)
 
 
 def _for_orbax(tensor: Tensor) -> Any:
@@ -34,90 +36,82 @@ def _for_orbax(tensor: Tensor) -> Any:
     return array if array.dtype == tensor.dtype else array.astype(tensor.dtype)
 
 
-@contextlib.contextmanager
-def open_step(path: PathLike) -> Iterator[Stored]:
-    step = OrbaxStep(path)
-
-    def reader(places: Mapping[str, Any]) -> Read:
-        return step.fetch({name: places.get(name) for name in step.shapes}).__getitem__
-
-    yield Stored.of(step, step.metadata, reader)
+def _notice_of(path: Any) -> Any:
+    return path.with_name(f".{path.name}.unfinished")
 
 
-@dataclasses.dataclass
-class _Best:
-    """A policy of Orbax's that spares one step."""
+def _temporary(path: Any) -> Any:
+    return path.with_name(path.name + orbax().utils.TMP_DIR_SUFFIX)
 
-    step: int | None = None
 
-    def should_preserve(self, checkpoints: Any, *, context: Any) -> list[bool]:
-        return [x.step == self.step for x in checkpoints]
+def _settle(path: Any) -> None:
+    """Removes what is left of an announced write that failed, or of an announced deletion."""
+    if (notice := _notice_of(path).read_bytes()) in (_WRITING, _DELETING):
+        is_kept = notice == _WRITING and is_finished_step(path)
+        for folder in (x for x in [_temporary(path), *[path] * (not is_kept)] if x.exists()):
+            shutil.rmtree(folder) if isinstance(folder, Path) else folder.rmtree()
+        _notice_of(path).unlink()
 
 
 class OrbaxFolder(CheckpointFolder):
-    format = "orbax"
+    format, name_pattern = "orbax", "orbax_{}{}"
 
     def __init__(self, path: PathLike, keep_last: int) -> None:
-        self._ocp, self._keep_last, self._best = orbax(), keep_last, _Best()
-        self.path = located(path)
-        self._manager: Any = None
+        super().__init__(located(path), keep_last)
+        self._writer: Any = None
+        self._pending: tuple[int, Any, Collection[int]] | None = None
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        policies = self._ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(self._keep_last), self._best])
-        options = self._ocp.CheckpointManagerOptions(
-            step_prefix=STEP_PREFIX, preservation_policy=kept, cleanup_tmp_directories=True
-        )
-        self._manager = self._ocp.CheckpointManager(self.path, options=options)
-        with contextlib.closing(self._manager):
+    def _writing(self) -> Iterator[None]:
+        def tidy() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            for notice in list(self.path.glob(".orbax_*.unfinished")):
+                _settle(notice.with_name(notice.stem[1:]))
+
+        ocp = orbax()
+        on_first_process("checkpoint_dir", tidy)
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        with contextlib.closing(self._writer):
             yield
 
-    def file(self, step: int) -> Any:
-        return self.path / f"{STEP_PREFIX}_{step}"
-
-    def steps(self) -> list[int]:
-        return sorted((x for x in self._manager.all_steps() if self.file(x).exists()), reverse=True)
-
-    def newest(self, states: Any, loader: Any) -> tuple[Any, Extras] | None:
-        steps = self.steps()
-        exchange("resuming", steps_in_checkpoint_dir_which_must_be_shared=steps)
-        for index, step in enumerate(steps):
-            try:
-                with open_step(self.file(step)) as stored:
-                    found = restore(stored, states, loader)
-            except DamagedStepError as error:
-                if step == steps[-1]:
-                    raise
-                warn(f"Passing over a damaged checkpoint. {error}")
-            else:
-                self.forget_start()
-                self._set_aside(steps[:index])
-                return found
-        return None
-
-    def _set_aside(self, steps: list[int]) -> None:
-        """Frees the names of damaged steps, since Orbax replaces none."""
-
+    def _set_aside(self, damaged: list[tuple[int, Any]]) -> None:
         def rename() -> None:
-            for step in steps:
-                self.file(step).rename(self.path / f"damaged-{step}-{time.time_ns()}")
+            for step, path in damaged:
+                path.rename(self.path / f"damaged-{step}-{time.time_ns()}")
 
-        if steps:
-            on_first_process("checkpoint_dir", rename)
-            self._manager.reload()
+        on_first_process("checkpoint_dir", rename)
 
-    def save(self, step: int, contents: Contents, best: int | None) -> None:
-        self.wait()
-        if step in self._manager.all_steps():  # A resume from there validates the step again.
-            return
-        self._best.step = best
+    def save(self, step: int, contents: Contents, spared: Collection[int], is_final: bool) -> None:
+        self.check(waits=True)
+        names = self._names_for(step)
+        if not is_final:  # Orbax cannot replace a folder at once, so the usual name is kept free.
+            next(names)
+        path = next(x for x in names if not x.exists() and not _temporary(x).exists())
+        path = path.with_name(exchange("naming a checkpoint", path.name)[0])
+        on_first_process("writing a checkpoint", lambda: _notice_of(path).write_bytes(_WRITING))
         arrays = {name: _for_orbax(x) for name, x in contents.tensors.items()}
-        self._manager.save(step, args=save_arguments(arrays, contents.metadata), force=True)
+        self._writer.save(path, args=save_arguments(arrays, contents.metadata))
+        self._pending = step, path, spared
 
-    def check(self) -> None:
-        self._manager.check_for_errors()
+    def check(self, waits: bool) -> None:
+        self._writer.check_for_errors()
+        if self._pending is None:
+            return
+        step, path, spared = self._pending
+        if (
+            waits
+            or exchange("writing a checkpoint", not jax.process_index() and is_finished_step(path))[
+                0
+            ]
+        ):
+            self._pending = None
+            self._writer.wait_until_finished()
+            outdated = self._note_written(step, path, spared)
 
-    def wait(self) -> None:
-        self._manager.wait_until_finished()
-        self.check()
+            def prune() -> None:
+                _settle(path)
+                for old in filter(self._is_this_runs, outdated):
+                    _notice_of(old).write_bytes(_DELETING)
+                    _settle(old)
+
+            on_first_process("pruning checkpoints", prune)

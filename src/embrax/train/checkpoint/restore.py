@@ -1,253 +1,204 @@
 """From a stored checkpoint back to states, once it is known to fit them."""
 
-import json
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from embrax.core.errors import NewerFormatError, RecordError
+from embrax.core.arrays import is_half, is_key
+from embrax.core.errors import RecordError
 from embrax.core.node import Node, leaves, set_leaves
-from embrax.records.fingerprint import fingerprints
-from embrax.records.formats.safetensors import CLASSES_KEY, MODEL_PREFIX, RUN_KEY
-from embrax.records.matching.plan import class_faults
-from embrax.records.record import class_names
+from embrax.records.formats.safetensors import MODEL_PREFIX
+from embrax.records.matching.plan import class_faults, setting_faults
+from embrax.records.record import class_names, layer_settings
 from embrax.records.source import Source
-from embrax.train.checkpoint.about import warn_of_differences
-from embrax.train.checkpoint.contents import (
-    EXTRA,
-    MASTER,
-    OPTIMIZER,
-    REPLICAS,
-    RUN_VERSION,
-    SCALING,
-    Extras,
-    Tensor,
-    frozen_arrays,
-    is_key,
-    moment_names,
-    moment_tensors,
-    one_model_tensors,
-    optimizer_outline,
-    plain_tensors,
-    prefix_of,
-    require_loader,
-)
-from embrax.train.checkpoint.own import from_version_1, read_own
-from embrax.train.state.masters import widens
-from embrax.train.state.packed import Owner, Packed, Variables
-from embrax.train.state.packing import copy_array
-from embrax.train.state.state import TrainState, packed_of
-from embrax.train.state.trees import items_of, map_items
+from embrax.train.arrays import Arrays, pack
+from embrax.train.checkpoint import tensors
+from embrax.train.checkpoint.tensors import EXTRA, MASTER, OPTIMIZER, REPLICAS, SCALING, FitNotes
+from embrax.train.checkpoint.upgrade import header_of
+from embrax.train.optimizers import outline_of
+from embrax.train.packing import Tensor
+from embrax.train.state import TrainState
+from embrax.train.states import items_of, map_named
+from embrax.train.structure import Owner
 
 Read = Callable[[str], Any]
 _MOST_LISTED = 10
 
 
-class Stored(NamedTuple):
-    """An open checkpoint. `reader(places)` reads tensors to their shardings, or else the host."""
+@dataclasses.dataclass
+class _Part:
+    """What a checkpoint holds of one state, model or array, which has that `name` in the run."""
 
-    label: str
-    tensors: Mapping[str, jax.ShapeDtypeStruct]
-    metadata: Mapping[str, str]
-    reader: Callable[[Mapping[str, Any]], Read]
-
-    @classmethod
-    def of(cls, source: Source, metadata: Mapping[str, str], reader: Any) -> "Stored":
-        shapes = {k: jax.ShapeDtypeStruct(x, source.dtypes[k]) for k, x in source.shapes.items()}
-        return cls(source.label, shapes, metadata, reader)
+    source: Source
+    name: str
+    header: dict[str, Any]
 
     def under(self, prefix: str) -> dict[str, Any]:
-        return {k.removeprefix(prefix): x for k, x in self.tensors.items() if k.startswith(prefix)}
+        start, source = tensors.prefix_of(self.name) + prefix, self.source
+        names = (x for x in source.shapes if x.startswith(start))
+        return {
+            x.removeprefix(start): jax.ShapeDtypeStruct(source.shapes[x], source.dtypes[x])
+            for x in names
+        }
 
     def of_another(self, what: str, *details: str) -> RecordError:
         more = [f"and {len(details) - _MOST_LISTED} more"] * (len(details) > _MOST_LISTED)
         lines = "".join(f"\n  {line}" for line in (*details[:_MOST_LISTED], *more))
         return RecordError(
-            f"{self.label} is a checkpoint of another {what}:{lines}\nBuild the state as it was "
-            "built then. To start afresh use another folder, and to take just the weights, ex.load."
+            f"{self.source.label}{self.name and f' (at {self.name!r})'} is a checkpoint of another "
+            f"{what}:{lines}\nBuild the state as it was built then. To start afresh use another "
+            "folder, and to take just the weights, ex.load."
         )
 
     def require_fit(self, what: str, prefix: str, wanted: Mapping[str, Any]) -> None:
-        """Compares the tensors under `prefix` with those `wanted`, by name, shape and dtype.
+        """Half precision fits float32: a run may go on with master weights or wider adapters."""
+        held = {prefix + key: x for key, x in self.under(prefix).items()}
+        here = {key: x for key, x in wanted.items() if key.startswith(prefix)}
 
-        Half precision fits float32, since a run may go on with master weights or wider adapters.
-        """
-        held, here = (
-            {k: x for k, x in a.items() if k.startswith(prefix)} for a in (self.tensors, wanted)
-        )
-
-        def fits(name: str) -> bool:
-            if name not in held or name not in here or held[name].shape != here[name].shape:
+        def fits(old: Any, new: Any) -> bool:
+            if old is None or new is None or old.shape != new.shape:
                 return False
-            return held[name].dtype == here[name].dtype or widens(
-                held[name].dtype, here[name].dtype
-            )
+            return bool(old.dtype == new.dtype or (is_half(old) and new.dtype == np.float32))
 
         def text(tensor: Any) -> str:
             return "absent" if tensor is None else f"{tensor.dtype} {tensor.shape}"
 
-        if wrong := [name for name in here | held if not fits(name)]:
+        if wrong := [key for key in here | held if not fits(held.get(key), here.get(key))]:
             lines = (
                 f"{k} is {text(here.get(k))} here, {text(held.get(k))} in the file" for k in wrong
             )
             raise self.of_another(what, *lines)
 
+    def require_layers(self, model: Node) -> None:
+        start = tensors.prefix_of(self.name) + MODEL_PREFIX
+        names = {start + key: key for key in self.under(MODEL_PREFIX)}
+        changed = setting_faults(self.source, names, layer_settings(model))
+        if changed := changed + class_faults(class_names(model), dict(self.source.classes)):
+            raise self.of_another("model", *changed)
 
-def _header(stored: Stored) -> dict[str, Any]:
-    if RUN_KEY not in stored.metadata:
-        raise RecordError(
-            f"{stored.label} holds weights alone, not a training run. Read it with ex.load."
-        )
-    run: dict[str, Any] = json.loads(stored.metadata[RUN_KEY])
-    if run["version"] > RUN_VERSION:
-        raise NewerFormatError(
-            f"{stored.label} has checkpoint version {run['version']}, which is newer than the "
-            f"{RUN_VERSION} that this release reads. Upgrade embrax."
-        )
-    if run["version"] == 1 and run["strategy"]:
-        run["strategy"] = from_version_1(run["strategy"], list(stored.tensors))
-    return run
-
-
-def _replicas(stored: Stored) -> tuple[int, ...]:
-    return next((x.shape[:1] for x in stored.under(REPLICAS).values()), ())
-
-
-def _fitted(stored: Stored, header: dict[str, Any], like: Packed) -> dict[str, Tensor]:
-    """The tensors of `like` that tell where to read those of the checkpoint to."""
-    structure, lead = like.structure, _replicas(stored)
-    wanted = one_model_tensors(like, "frozen" not in header)
-    stored.require_fit("model", MODEL_PREFIX, wanted)
-    classes = json.loads(stored.metadata.get(CLASSES_KEY, "{}"))
-    if changed := class_faults(class_names(structure.outline()), classes):
-        raise stored.of_another("model", *changed)
-    if header["optimizer"] != (outline := optimizer_outline(structure)):
-        raise stored.of_another(
-            "optimiser", f"it keeps {header['optimizer']}, and this one {outline}"
-        )
-    if header["key"] != str(like.rng().dtype):
-        raise stored.of_another("generator", f"its rng is {header['key']}, not {like.rng().dtype}")
-    if stored.under(MASTER) and not structure.master_weights:
-        raise stored.of_another("precision", "it has master weights, and this state has none")
-    moments = moment_tensors(like, like.merged("moments"), like.stack_axis)
-    shapes = {k: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for k, x in moments.items()}
-    stored.require_fit("optimiser", OPTIMIZER, shapes)
-    if "frozen" in header:
-        saved, own = header["frozen"], fingerprints(frozen_arrays(like))
-        if changed := [path for path in own | saved if own.get(path) != saved.get(path)]:
-            raise stored.of_another(
-                "base model. It was saved with save_frozen=False, and these frozen weights differ",
-                *changed,
+    def wanted_by(self, like: Any) -> dict[str, Tensor]:
+        """The tensors of `like`, which tell where to read those of the checkpoint to."""
+        if not isinstance(like, TrainState):
+            wanted = tensors.plain_tensors(self.name, like)
+            if isinstance(like, Node | jax.Array | np.ndarray):  # A step makes a number an array.
+                self.require_fit("model", "", wanted)
+            if isinstance(like, Node):
+                self.require_layers(like)
+            return wanted
+        structure, header = like.structure, self.header
+        wanted = tensors.model_tensors(like, "frozen" not in header)
+        self.require_fit("model", MODEL_PREFIX, wanted)
+        self.require_layers(structure.outline)
+        if header["optimizer"] != (outline := outline_of(structure.numbered_moments)):
+            raise self.of_another(
+                "optimiser", f"it keeps {header['optimizer']}, and this one {outline}"
             )
-    return wanted if lead else wanted | moments
+        if header["key"] != str(like.rng.dtype):
+            raise self.of_another("generator", f"its rng is {header['key']}, not {like.rng.dtype}")
+        if self.under(MASTER) and not structure.master_weights:
+            raise self.of_another("precision", "it has master weights, and this state has none")
+        replicas = self.under(REPLICAS)
+        if replicas and replicas.keys() != {*structure.weights, *structure.buffers}:
+            raise self.of_another("model", "other parameters were frozen or tied")
+        lead = next((x.shape[:1] for x in replicas.values()), ())
+        moments = tensors.moment_tensors(like.with_variables().arrays(as_tensors=True).opt_state)
+        shapes = {k: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for k, x in moments.items()}
+        self.require_fit("optimiser", OPTIMIZER, shapes)
+        if "frozen" in header:
+            saved, own = header["frozen"], tensors.frozen_fingerprints(like)
+            if changed := [path for path in own | saved if own.get(path) != saved.get(path)]:
+                what = "base model. It has save_frozen=False, and these frozen weights differ"
+                raise self.of_another(what, *changed)
+        return wanted if lead else wanted | moments
+
+    def filled(self, like: Any, read: Read) -> Any:
+        if isinstance(like, TrainState):
+            return self._state(like.with_variables(), read)
+        if isinstance(like, Node):
+            held = self.under(MODEL_PREFIX)
+            saved = (x for x in leaves(like) if x.path in held)
+            return set_leaves(
+                like, {x.path: _like(read(MODEL_PREFIX + x.path), x.value) for x in saved}
+            )
+        value = read("value")
+        if isinstance(like, jax.Array):
+            return _like(value, like)
+        return (
+            value
+            if isinstance(like, np.ndarray)
+            else value[()]
+            if isinstance(like, np.generic)
+            else value.item()
+        )
+
+    def _state(self, like: TrainState, read: Read) -> TrainState:
+        strategy, held = self.header["strategy"], self.under("")
+        structure = like.structure.but(
+            owner=strategy and Owner(strategy["name"], strategy["keeps_replicas"]),
+            shows_average=self.header.get("shows_average", False),
+        )
+        shapes = jax.eval_shape(TrainState.arrays, like)
+
+        def of_model(path: str, template: Any) -> Any:
+            names = (prefix + path for prefix in (REPLICAS, MASTER, MODEL_PREFIX))
+            return _like(read(next(filter(held.__contains__, names))), template)
+
+        own = tensors.from_json(strategy["arrays"]) if strategy else {}
+        by_path = (
+            x[""]
+            for x in jax.tree.leaves(own, lambda x: type(x) is dict and "" in x)
+            if type(x) is dict
+        )
+        if any(x.keys() != shapes.weights.keys() for x in by_path):
+            raise self.of_another("model", "other parameters were frozen or tied")
+        moments = [_like(read(k), x) for k, x in tensors.moment_tensors(shapes.opt_state).items()]
+        fixed = zip(structure.fixed, like.packed.fixed, strict=True)
+        arrays = Arrays(
+            {path: of_model(path, x) for path, x in shapes.weights.items()},
+            jax.tree.unflatten(jax.tree.structure(shapes.opt_state), moments),
+            {path: of_model(path, x) for path, x in shapes.buffers.items()},
+            jax.tree.map(read, own),
+            np.int32(self.header["step"]),
+            {name: read(SCALING + name) for name in self.under(SCALING)},
+            {path: of_model(path, x) if MODEL_PREFIX + path in held else x for path, x in fixed},
+            _like(read("rng"), shapes.key),
+        )
+        return TrainState(structure, pack(structure, arrays))
 
 
 def _like(value: Any, template: Any) -> Any:
     if is_key(template):
         return jax.random.wrap_key_data(value, impl=jax.random.key_impl(template))
-    return value if value.dtype == template.dtype else value.astype(template.dtype)
-
-
-def _state(stored: Stored, header: dict[str, Any], like: Packed, read: Read) -> Packed:
-    structure, strategy, lead = like.structure, header["strategy"], _replicas(stored)
-    axis, old = like.stack_axis + len(lead), like.variables
-
-    def packed(by_path: dict[str, Any]) -> Any:
-        if set(by_path) != {entry.path for entry in structure.weights}:
-            raise stored.of_another("model", "other parameters were frozen or tied")
-        first = structure.weights[0]
-        return structure.pack(by_path, by_path[first.path].ndim - len(first.shape))
-
-    def of_model(path: str, prefixes: tuple[str, ...]) -> Any:
-        if lead and REPLICAS + path not in stored.tensors:
-            raise stored.of_another("model", "other parameters were frozen or tied")
-        return read(next(x + path for x in prefixes if x + path in stored.tensors))
-
-    prefixes = REPLICAS, MASTER, MODEL_PREFIX
-    weights = structure.pack({x.path: of_model(x.path, prefixes) for x in structure.weights}, axis)
-    moments = structure.moment_packing.pack(list(map(read, moment_names(structure))), axis)
-    buffers = tuple(of_model(entry.path, prefixes) for entry in structure.buffers)
-    trained = jax.tree.map(_placed_like, (weights, moments, buffers), old[:3])
-    own = read_own(strategy["arrays"], lambda x: copy_array(read(x)), packed) if strategy else {}
-    fixed = tuple(
-        _placed_like(read(name), x) if (name := MODEL_PREFIX + entry.path) in stored.tensors else x
-        for entry, x in zip(structure.fixed, like.fixed, strict=True)
-    )
-    return Packed(
-        structure,
-        Variables._make((*trained, own)),
-        copy_array(np.int32(header["step"])),
-        {name: copy_array(read(SCALING + name)) for name in stored.under(SCALING)},
-        fixed,
-        _placed_like(read("rng"), like.key),
-        strategy and Owner(strategy["name"], strategy["keeps_replicas"]),
-    )
-
-
-def _placed_like(value: Any, template: Any) -> Any:
-    value = _like(value, template)
+    value = value if value.dtype == template.dtype else value.astype(template.dtype)
     return value if isinstance(value, jax.Array) else jax.device_put(value)
 
 
-def _plain(item: Any, stored: Stored, read: Read) -> Any:
-    if isinstance(item, Node):
-        saved = (x for x in leaves(item) if MODEL_PREFIX + x.path in stored.tensors)
-        return set_leaves(
-            item, {x.path: _placed_like(read(MODEL_PREFIX + x.path), x.value) for x in saved}
-        )
-    if isinstance(item, jax.Array):
-        return _placed_like(read("value"), item)
-    return read("value") if isinstance(item, np.ndarray) else read("value").item()
-
-
-def restore(stored: Stored, states: Any, loader: Any) -> tuple[Any, Extras]:
-    """The stored run in the shape of `states`, on their devices. Also moves `loader`."""
-    require_loader(loader)
-    run, items = _header(stored), items_of(states)
-    headers = run.get("states", {"": run})
-    kinds = (
-        {k: bool(x) for k, x in headers.items()},
-        {k: isinstance(x, TrainState) for k, x in items.items()},
-    )
-    if kinds[0] != kinds[1]:
-        theirs, ours = (", ".join(names) or "one state" for names in kinds)
-        raise stored.of_another("set of states", f"it has {theirs}, but this run has {ours}")
-    places: dict[str, Any] = {}
-    parts = {}
-    for name, item in items.items():
-        label, prefix = f"{stored.label}{name and f' (at {name!r})'}", prefix_of(name)
-        part = parts[name] = stored._replace(label=label, tensors=stored.under(prefix))
-        if isinstance(item, TrainState):
-            wanted = _fitted(part, headers[name], packed_of(item, "load_state"))
-        else:
-            wanted = plain_tensors(name, item)
-            if hasattr(item, "dtype") or isinstance(item, Node):  # A step makes a number an array.
-                part.require_fit("model", "", wanted)
-        places |= {prefix + key: x.sharding for key, x in wanted.items()}
-    if loader is not None and run["loader"] is None:
+def restore(source: Source, states: Any) -> tuple[Any, Any, FitNotes]:
+    """The stored states, shaped and placed as `states` are, the loader's state, and fit's notes."""
+    if (run := header_of(source)) is None:
         raise RecordError(
-            f"{stored.label} holds no loader position. Leave loader out, or pass one to "
-            "save_state too."
+            f"{source.label} holds weights alone, not a training run. Read it with ex.load."
         )
-    read = stored.reader(places)
+    items, whole = items_of(states), _Part(source, "", run)
+    parts = {name: _Part(source, name, x) for name, x in run.get("states", {"": run}).items()}
+    kinds = {name: isinstance(x, TrainState) for name, x in items.items()}
+    if kinds != {name: bool(x.header) for name, x in parts.items()}:
+        theirs, ours = (", ".join(names) or "one state" for names in (parts, items))
+        raise whole.of_another("set of states", f"it has {theirs}, but this run has {ours}")
+    wanted = {name: parts[name].wanted_by(item) for name, item in items.items()}
+    read = source.reader(
+        {
+            tensors.prefix_of(name) + k: x.sharding
+            for name in wanted
+            for k, x in wanted[name].items()
+        }
+    )
 
     def fill(name: str, item: Any) -> Any:
-        def read_own_tensor(key: str) -> Any:
-            return read(prefix_of(name) + key)
+        return parts[name].filled(item, lambda key: read(tensors.prefix_of(name) + key))
 
-        if not isinstance(item, TrainState):
-            return _plain(item, parts[name], read_own_tensor)
-        like = packed_of(item, "load_state")
-        return TrainState(_state(parts[name], headers[name], like, read_own_tensor))
-
-    restored = map_items(fill, states)
-    extras = Extras(run["extra"], {name: read(EXTRA + name) for name in stored.under(EXTRA)})
-    if loader is not None:
-        loader.load_state_dict(run["loader"])
-    for name, header in headers.items():
-        if "about" in header:
-            structure = packed_of(items[name], "load_state").structure
-            warn_of_differences(parts[name].label, header["about"], structure)
-    return restored, extras
+    notes = FitNotes(run["extra"], {name: read(EXTRA + name) for name in whole.under(EXTRA)})
+    return map_named(fill, states), run["loader"], notes

@@ -12,8 +12,8 @@ from embrax.core.arrays import widen
 from embrax.core.checks import require_at_least, require_choice
 from embrax.core.forward.replicas import REDUCTIONS, REPLICA_AXIS, bucketed_psum
 from embrax.parallel.devices import Devices
-from embrax.train.state.packed import Variables
-from embrax.train.strategies.engines import ENGINES, Backward, Step
+from embrax.train.arrays import Variables
+from embrax.train.strategies.engines import ENGINES, Backward, StepContext
 from embrax.train.strategies.protocol import Strategy
 
 _BY_DEVICE = PartitionSpec(REPLICA_AXIS)
@@ -38,6 +38,12 @@ class Asynchronous(Strategy):
         require_choice("engine", self.engine, ENGINES)
         super().__post_init__()
 
+    @property
+    def rule(self) -> str:
+        return f"the {self.reduce} of the gradients" + f", {self.staleness} steps late" * bool(
+            self.staleness
+        )
+
     def init(self, weights: tuple[Array, ...]) -> dict[str, Any]:
         """The queue holds each device's own gradients, so that summing one waits for nothing."""
         count = self.num_devices
@@ -48,7 +54,7 @@ class Asynchronous(Strategy):
     def partition_own(self, shape: tuple[int, ...]) -> PartitionSpec:
         return _BY_DEVICE
 
-    def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
+    def update(self, step: StepContext, variables: Variables) -> tuple[Variables, Backward]:
         found = step.gradients(variables, self.engine, per_device=bool(self.staleness))
         scale = self.num_devices if self.reduce == "sum" else 1
         if not self.staleness:

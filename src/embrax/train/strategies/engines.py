@@ -12,14 +12,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from embrax.core.forward.faults import worst
 from embrax.core.forward.replicas import REPLICA_AXIS, as_only_replica, bucketed_psum, is_replicated
 from embrax.core.numerics.mean import Mean
 from embrax.core.tracing import vary
 from embrax.parallel.batch import Rows, split_sizes
-from embrax.train.objective import Forward, Objective
-from embrax.train.state.guard import choose, is_usable, stays_finite
-from embrax.train.state.optimizers import offers
-from embrax.train.state.packed import Variables
+from embrax.train.arrays import Variables
+from embrax.train.gradients import Forward, Objective
+from embrax.train.health import choose, is_usable, stays_finite
+from embrax.train.optimizers import offering, offers, updated
 
 ENGINES = "pmap", "jit"
 
@@ -35,6 +36,7 @@ class Backward(NamedTuple):
     metrics: dict[str, Mean]
     buffers: tuple[Array, ...]
     finite: Array
+    fault: Array | None = None
     loss_at: Callable[[dict[str, Array]], Array] | None = None
     """The loss as a function of the parameters, for optimisers that search along a line."""
 
@@ -52,8 +54,8 @@ class _NeedsWholeBatch(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """One step's batch, and how it is to be cut."""
+class StepContext:
+    """What a strategy's `update` is given as `step`: the batch, and how it is to be cut."""
 
     objective: Objective
     batch: Any
@@ -63,6 +65,8 @@ class Step:
     batch_axes: tuple[str, ...] = ()
     specs: Sequence[PartitionSpec] = ()
     """Where the weights live."""
+    may_use_shards: Callable[[], bool] = lambda: True
+    """Asked before the loss is given one shard at a time."""
 
     def gradients(
         self, variables: Variables, engine: str = "jit", *, per_device: bool = False
@@ -93,12 +97,13 @@ class Step:
         weights, moments, _, _ = variables
         if weights:
             tried = [g if g.ndim == w.ndim else g[0] for g, w in zip(grads, weights, strict=True)]
-            offered = offers(found.loss.value, _no_loss)
+            structure = self.objective.structure
+            update = offering(structure.optimizer, offers(found.loss.value, _no_loss))
             with contextlib.suppress(_NeedsLoss):
-                new = self.objective.structure.update(weights, moments, tried, offered)[0]
+                new = updated(structure, weights, moments, tried, update)[0]
                 at = min(range(len(weights)), key=lambda index: weights[index].size)
                 finite &= stays_finite([new[at]], [weights[at]])
-        return Backward(tuple(grads), found.loss, found.metrics, found.buffers, finite)
+        return Backward(tuple(grads), found.loss, found.metrics, found.buffers, finite, found.fault)
 
     def optimize(
         self, variables: Variables, found: Backward, *, scale: int = 1, when: Any = True
@@ -107,7 +112,8 @@ class Step:
         structure, loss_at = self.objective.structure, found.loss_at
         grads = [g * scale if scale != 1 else g for g in found.grads]
         offered = offers(found.loss.value * scale, loss_at and (lambda x: loss_at(x) * scale))
-        update: Any = functools.partial(structure.update, grads=grads, offered=offered)
+        optimize = offering(structure.optimizer, offered)
+        update: Any = functools.partial(updated, structure, grads=grads, update=optimize)
         is_due, old = found.finite & when, (variables.weights, variables.moments)
         if self.objective.on_cpu:  # There a `where` copies each array. On a GPU a branch stalls.
             weights, moments = jax.lax.cond(is_due, update, lambda *same: same, *old)
@@ -122,7 +128,7 @@ class Step:
 
         count = self.rows.total
         places = Rows(((0, count),)).dealt(np.arange(count), mesh.size, self.accumulate)
-        names = "fixed", "extra", "step", "key", "loss_scale"
+        names = "fixed", "extra", "step", "key", "loss_scale", "is_halted"
 
         def device(shared: dict[str, Any], rows: Any, args: Any) -> Any:
             if mesh.size > 1:
@@ -131,7 +137,7 @@ class Step:
             own = dataclasses.replace(objective, **shared, places=rows[1])
             return fn(dataclasses.replace(self, objective=own, batch=rows[0]), *args)
 
-        specs = PartitionSpec(), PartitionSpec(self.batch_axes), specs
+        specs = PartitionSpec(), PartitionSpec(self.batch_axes) if count else PartitionSpec(), specs
         dealt = self.rows.dealt(self.batch, mesh.size, self.accumulate)
         mapped = jax.shard_map(
             device, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False
@@ -140,12 +146,12 @@ class Step:
 
     def _loss_at(self, variables: Variables, params: dict[str, Array]) -> Array:
         objective, batch = self.objective, self.rows.unpadded(self.batch)
-        weights = objective.structure.pack(params)
+        weights = objective.structure.packing.pack(params)
         return objective.forward(weights, variables.buffers, batch, objective.key).loss.value
 
     def _whole(self, objective: Objective, variables: Variables, batch: Any) -> Any:
         """The loss sees every row, and XLA places the collectives."""
-        sizes = split_sizes(len(jax.tree.leaves(batch)[0]), self.accumulate)
+        sizes = split_sizes(objective.total_rows, self.accumulate)
         constrain = functools.partial(constrain_rows, self.mesh, self.batch_axes)
         weights, _, buffers, _ = variables
         return objective.gradients(weights, buffers, batch, sizes, None, constrain)
@@ -153,7 +159,7 @@ class Step:
     def _shard(self, variables: Variables, sizes: Sequence[int]) -> Any:
         """This replica's part of the gradient, and the whole batch's loss and metrics."""
         weights, _, buffers, _ = variables
-        first = jax.tree.map(lambda x: x[: sizes[0]], self.batch)
+        first = jax.tree.map(lambda x: x[: sizes[0]], self.batch) if sizes[0] else self.batch
         if is_replicated() and not self.objective.suits_shards(weights, buffers, first):
             raise _NeedsWholeBatch
         return self.objective.gradients(weights, buffers, self.batch, sizes, REPLICA_AXIS)
@@ -163,10 +169,10 @@ class Step:
         if self.mesh is None or self.mesh.shape.get(REPLICA_AXIS) != self.mesh.size:
             return None
         sizes = set(self.rows.micro_sizes(self.mesh.size, self.accumulate))
-        if len(sizes) > 1:
+        if len(sizes) > 1 or not self.rows.total or not self.may_use_shards():
             return None
 
-        def replica(step: Step, variables: Variables) -> Any:
+        def replica(step: StepContext, variables: Variables) -> Any:
             grads, found = step._shard(variables, min(sizes))
             shared = {} if per_device else dict(enumerate(grads))
             split = {i: g for i, g in shared.items() if REPLICA_AXIS in self.specs[i]}
@@ -178,14 +184,16 @@ class Step:
                     g, REPLICA_AXIS, scatter_dimension=axis, tiled=True
                 )
             grads = tuple(g[None] if per_device else summed[i] for i, g in enumerate(grads))
-            return grads, Forward._make((*means, found.buffers))
+            return grads, (*means, found.buffers), by_device(found.fault)
 
         specs = PartitionSpec(REPLICA_AXIS) if per_device else tuple(self.specs)
         given = (variables._replace(moments=(), own={}),)
         try:
-            return self.on_each_device(replica, given, PartitionSpec(), (specs, PartitionSpec()))
+            results = specs, PartitionSpec(), PartitionSpec(REPLICA_AXIS)
+            grads, found, faults = self.on_each_device(replica, given, PartitionSpec(), results)
         except _NeedsWholeBatch:
             return None
+        return grads, Forward._make((*found, worst(faults)))
 
     def _in_users_pmap(self, variables: Variables) -> Any:
         index, count = jax.lax.axis_index(REPLICA_AXIS), self.rows.total
@@ -203,7 +211,12 @@ class Step:
             batch = jax.tree.map(_gathered, self.batch)
             return as_only_replica(lambda: self._whole(whole, variables, batch))
         grads, means = bucketed_psum((grads, found[:2]), REPLICA_AXIS)
-        return grads, Forward._make((*means, found.buffers))
+        return grads, Forward._make((*means, found.buffers, found.fault))
+
+
+def by_device(tree: Any) -> Any:
+    """One device's arrays, as they leave a `shard_map` that joins them along a new first axis."""
+    return jax.tree.map(lambda x: x[None], tree)
 
 
 def _gathered(shard: Array) -> Array:

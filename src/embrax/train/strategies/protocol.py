@@ -11,8 +11,10 @@ from embrax.core.errors import ConfigError
 from embrax.core.lazy import Placeholder
 from embrax.core.node import Leaf, N, Node, leaves, rebuild
 from embrax.parallel.devices import Devices, make_mesh, put, resolve_devices
-from embrax.train.state.packed import Variables
-from embrax.train.strategies.engines import Backward, Step
+from embrax.train.arrays import Variables
+from embrax.train.strategies.engines import Backward, StepContext
+
+ONE_DEVICE_RULE = "the mean of the gradients"
 
 
 class Strategy:
@@ -39,6 +41,11 @@ class Strategy:
     def num_devices(self) -> int:
         return len(self.devices)
 
+    @property
+    def rule(self) -> str:
+        """What an update is made from. A run resumes only under a strategy with the same rule."""
+        return ONE_DEVICE_RULE if type(self).update is Strategy.update else type(self).__name__
+
     @functools.cached_property
     def mesh(self) -> Mesh:
         return make_mesh(self.devices)
@@ -64,7 +71,7 @@ class Strategy:
         """Where an array from `init` lives."""
         return PartitionSpec()
 
-    def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
+    def update(self, step: StepContext, variables: Variables) -> tuple[Variables, Backward]:
         """One step. Where it is not finite, the caller keeps the old buffers and own arrays."""
         found = step.gradients(variables)
         return step.optimize(variables, found), found

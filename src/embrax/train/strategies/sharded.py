@@ -17,9 +17,9 @@ from embrax.core.node import Node, leaves, modules, ties
 from embrax.core.paths import join, matches, select
 from embrax.core.static import FrozenDict
 from embrax.parallel.devices import Devices
-from embrax.train.state.packed import Variables
-from embrax.train.strategies.engines import ENGINES, Backward, Step
-from embrax.train.strategies.protocol import Strategy, known_shape
+from embrax.train.arrays import Variables
+from embrax.train.strategies.engines import ENGINES, Backward, StepContext
+from embrax.train.strategies.protocol import ONE_DEVICE_RULE, Strategy, known_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Sharded(Strategy):
     @functools.cached_property
     def mesh(self) -> Mesh:
         return Mesh(np.array(self.devices).reshape(self.replicas, -1, self.tensor), SPLIT_AXES)
+
+    @property
+    def rule(self) -> str:
+        return ONE_DEVICE_RULE
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
@@ -107,7 +111,7 @@ class Sharded(Strategy):
     def _can_split(self, shape: tuple[int, ...], axis: int | None) -> bool:
         return axis is None or (-len(shape) <= axis < len(shape) and not shape[axis] % self.tensor)
 
-    def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
+    def update(self, step: StepContext, variables: Variables) -> tuple[Variables, Backward]:
         found = step.gradients(variables, self.engine)
         return step.optimize(variables, found), found
 

@@ -5,8 +5,8 @@ import dataclasses
 from embrax.core.checks import require_choice
 from embrax.core.forward.replicas import REDUCTIONS
 from embrax.parallel.devices import Devices
-from embrax.train.state.packed import Variables
-from embrax.train.strategies.engines import ENGINES, Backward, Step
+from embrax.train.arrays import Variables
+from embrax.train.strategies.engines import ENGINES, Backward, StepContext
 from embrax.train.strategies.protocol import Strategy
 
 
@@ -28,7 +28,11 @@ class Synchronous(Strategy):
         require_choice("engine", self.engine, ENGINES)
         super().__post_init__()
 
-    def update(self, step: Step, variables: Variables) -> tuple[Variables, Backward]:
+    @property
+    def rule(self) -> str:
+        return f"the {self.reduce} of the gradients"
+
+    def update(self, step: StepContext, variables: Variables) -> tuple[Variables, Backward]:
         found = step.gradients(variables, self.engine)
         scale = self.num_devices if self.reduce == "sum" else 1
         return step.optimize(variables, found, scale=scale), found

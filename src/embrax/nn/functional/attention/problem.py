@@ -11,6 +11,7 @@ from jax import Array
 from embrax.core.arrays import as_array, is_floating, widen
 from embrax.core.checks import require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.precision import for_products
 from embrax.core.numerics.random import as_key
 from embrax.core.tracing import is_traced
@@ -136,16 +137,14 @@ def _integers(value: Any, name: str, shape: Shape, meaning: str) -> Any:
 
 
 def _read_lengths(lengths: Any, batch: Shape, source: int) -> tuple[Array, Array | None]:
-    """The counts `(N, 1, 1, 1)`. Traced ones cannot raise, so also says which are out of range."""
+    """The counts `(N, 1, 1, 1)`. For a plain `jax.jit`, also which are out of range."""
     counts = _integers(lengths, "lengths", batch, "the number of keys in each example")
     counts = counts.reshape(-1, 1, 1, 1).astype(int)
     is_wrong = (counts < 0) | (counts > source)
+    message = f"lengths must be from 0 to the {source} keys, but got {{}}."
+    require_valid(~is_wrong, counts, message, ShapeError)
     if isinstance(counts, jax.Array):
         return jnp.where(is_wrong, source, counts), is_wrong
-    if is_wrong.any():
-        raise ShapeError(
-            f"lengths must be from 0 to the {source} keys, but got {counts[is_wrong][0]}."
-        )
     return as_array(counts), None
 
 

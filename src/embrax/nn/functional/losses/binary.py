@@ -39,7 +39,7 @@ def binary_cross_entropy(
     reduction = choose_reduction(reduction, size_average, reduce)
     input, target = same_shape(input=input, target=target)
     weight = optional(weight, "weight")
-    dtype = result_dtype(input, weight, target=target)
+    dtype = result_dtype(input, weight, target)
     input, target = widen_to(dtype, input, target)
     wanted = "from 0 to 1 (for logits, use binary_cross_entropy_with_logits)"
     valid = check_values("input", input, ~((input < 0) | (input > 1)), wanted)
@@ -64,7 +64,7 @@ def binary_cross_entropy_with_logits(
     reduction = choose_reduction(reduction, size_average, reduce)
     input, target = same_shape(input=input, target=target)
     weight, pos_weight = optional(weight, "weight"), optional(pos_weight, "pos_weight")
-    dtype = result_dtype(input, weight, pos_weight, target=target)
+    dtype = result_dtype(input, weight, pos_weight, target)
     losses = _logit_entropy(input.astype(wide_dtype(dtype)), target, pos_weight)
     return reduce_losses(_weigh(losses, weight), reduction, dtype)
 
@@ -84,7 +84,7 @@ def multilabel_soft_margin_loss(
     if not input.ndim:
         raise ShapeError("input must have shape (..., C), but got a scalar.")
     weight = optional(weight, "weight")
-    dtype = result_dtype(input, weight, target=target)
+    dtype = result_dtype(input, weight, target)
     losses = _logit_entropy(input.astype(wide_dtype(dtype)), target, None)
     return reduce_losses(_weigh(losses, weight).mean(-1), reduction, dtype)
 
@@ -100,7 +100,7 @@ def soft_margin_loss(
     """`log(1 + exp(-target * input))`, for a `target` of 1 or -1 that broadcasts to `input`."""
     reduction = choose_reduction(reduction, size_average, reduce)
     input, target = as_array(input), as_array(target, "target")
-    dtype = result_dtype(input, target=target)
+    dtype = result_dtype(input, target)
     (input,) = widen_to(dtype, input)
     signs = stretch("target", target, input)
     losses = jax.nn.softplus(-signs * input)

@@ -75,7 +75,7 @@ def cross_entropy(
     input = as_array(input)
     weight = class_weights(weight, input.shape[_class_axis(input)])
     goal = read_target(input.shape, target, ignore_index)
-    dtype = result_dtype(input, weight, target=None if isinstance(goal, Labels) else goal)
+    dtype = result_dtype(input, weight, None if isinstance(goal, Labels) else goal)
     losses = cross_entropies(input.astype(wide_dtype(dtype)), goal, weight, smoothing)
     return reduce_losses(losses, reduction, dtype, count_of(goal, weight, losses.dtype))
 

@@ -125,9 +125,7 @@ def linear_cross_entropy(
         raise ShapeError(f"linear_bias must have shape {outputs}, but got {bias.shape}.")
     weight = class_weights(weight, outputs[0])
     goal = _read_rows(target, batch, outputs, ignore_index)
-    dtype = result_dtype(
-        input, matrix, bias, weight, target=None if isinstance(goal, Labels) else goal
-    )
+    dtype = result_dtype(input, matrix, bias, weight, None if isinstance(goal, Labels) else goal)
 
     product = product_dtype(common_dtype(input, matrix))
     if options.acc_policy == "accurate":

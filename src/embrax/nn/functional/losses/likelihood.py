@@ -42,7 +42,7 @@ def kl_div(
     """
     reduction = choose_reduction(reduction, size_average, reduce, KL_REDUCTIONS)
     input, target = as_array(input), as_array(target, "target")
-    dtype = result_dtype(input, target=target)
+    dtype = result_dtype(input, target)
     (input,) = widen_to(dtype, input)
     target = stretch("target", target, input)
     if log_target:
@@ -72,7 +72,7 @@ def poisson_nll_loss(
     reduction = choose_reduction(reduction, size_average, reduce)
     eps = require_number("eps", eps, 0)
     input, target = as_array(input), as_array(target, "target")
-    dtype = result_dtype(input, target=target)
+    dtype = result_dtype(input, target)
     (input,) = widen_to(dtype, input)
     target = stretch("target", target, input)
     rate, log_rate = (jnp.exp(input), input) if log_input else (input, jnp.log(input + eps))
@@ -101,7 +101,7 @@ def gaussian_nll_loss(
     reduction = choose_reduction(reduction)
     eps = require_number("eps", eps, 0)
     input, target, var = as_array(input), as_array(target, "target"), as_array(var, "var")
-    dtype = result_dtype(input, var, target=target)
+    dtype = result_dtype(input, var, target)
     (input,) = widen_to(dtype, input)
     if 0 < var.ndim < input.ndim:
         if var.shape != input.shape[:-1]:

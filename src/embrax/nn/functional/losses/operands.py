@@ -12,15 +12,14 @@ from jax import Array
 
 from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
-from embrax.core.numerics.precision import has_wide_losses, note_target
+from embrax.core.forward.faults import require_valid
+from embrax.core.numerics.precision import has_wide_losses
 from embrax.core.tracing import is_traced
 
 
-def result_dtype(*values: Array | None, target: Array | None = None) -> np.dtype[Any]:
-    """The dtype of a loss of `values` and a `target`. Integers and booleans do not take part."""
-    if target is not None:
-        note_target(target)
-    dtype = common_dtype(*values, target)
+def result_dtype(*values: Array | None) -> np.dtype[Any]:
+    """The dtype of a loss of `values`. Integers and booleans do not take part."""
+    dtype = common_dtype(*values)
     return wide_dtype(dtype) if has_wide_losses() else dtype
 
 
@@ -108,11 +107,8 @@ def poison(valid: Array, values: Array) -> Array:
 def check_values(
     name: str, values: Array, valid: Array, wanted: str, error: type[ShapeError] = ShapeError
 ) -> Array:
-    """Raises where a concrete value is not `valid`, and returns `valid` for `poison` to use."""
-    mask = on_host(valid)
-    if mask is not None and not mask.all():
-        bad = np.asarray(jax.lax.stop_gradient(values))[~mask][0]
-        raise error(f"{name} must be {wanted}, but holds {bad}.")
+    """Refuses a value that is not `valid`, and returns `valid` for `poison` to use."""
+    require_valid(valid, values, f"{name} must be {wanted}, but holds {{}}.", error)
     return valid
 
 
@@ -161,22 +157,24 @@ class Labels(NamedTuple):
 def read_labels(
     target: Any, classes: int, ignore_index: int | None = None, marker: str = "ignore_index"
 ) -> Labels:
-    """Checks labels that are concrete. The caller must `poison` what a traced bad one gives."""
+    """Refuses bad labels. For a plain `jax.jit`, the caller must `poison` what one gives."""
 
     def masks(labels: Any) -> tuple[Any, Any]:
         ignored = (1, 0) if ignore_index is None else (ignore_index, ignore_index)
         return ~within(labels, *ignored), within(labels, 0, classes - 1)
 
     labels = as_integers(target, "target")
-    if (host := on_host(target)) is not None and host.size:
-        counted, valid = masks(host)
-        if (bad := host[counted & ~valid]).size:
-            also = "" if ignore_index is None else f" or {marker} ({ignore_index})"
-            raise IndexRangeError(
-                f"target holds the label {bad[0]}, but with {classes} classes a label must be "
-                f"from 0 to {classes - 1}{also}."
-            )
     counted, valid = masks(labels)
+    host = on_host(target)
+    given = labels if host is None or not host.size else host
+    is_counted, is_class = masks(given)
+    also = "" if ignore_index is None else f" or {marker} ({ignore_index})"
+    require_valid(
+        is_class | ~is_counted,
+        given,
+        f"target holds the label {{}}, but with {classes} classes a label must be from 0 to "
+        f"{classes - 1}{also}.",
+    )
     return Labels(jnp.where(valid, labels.astype(jnp.int32), 0), counted, valid)
 
 

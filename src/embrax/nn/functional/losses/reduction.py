@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
+from embrax.core.forward.faults import note_count
 from embrax.core.forward.marks import marked_loss
 from embrax.core.forward.replicas import shared_denominator
 from embrax.core.numerics.mean import Mean
@@ -63,4 +64,5 @@ def reduce_total(
     if isinstance(count, int):
         return (total / float(count)).astype(dtype)
     count = shared_denominator(count)
+    note_count(count)
     return marked_loss(terms, (total / count).astype(dtype), total, count)

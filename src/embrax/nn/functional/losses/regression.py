@@ -100,7 +100,7 @@ def _penalize(
 ) -> Loss:
     extra = {} if weight is None else {"weight": weight}
     arrays = same_shape(input=input, target=target, **extra)
-    dtype = result_dtype(*arrays, target=arrays[1])
+    dtype = result_dtype(*arrays)
     input, target, *weights = widen_to(dtype, *arrays)
     losses = penalty(input - target)
     if not weights:

@@ -1,0 +1,198 @@
+"""What `fit` adds to a checkpoint beside the states, and how it takes that back."""
+
+import dataclasses
+import functools
+import json
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from embrax.core.arrays import is_array
+from embrax.core.errors import ConfigError
+from embrax.core.paths import join
+from embrax.core.processes import exchange
+from embrax.data.feed import Feed
+from embrax.records.formats.safetensors import MODEL_PREFIX
+from embrax.train.checkpoint.folder import CheckpointFolder
+from embrax.train.checkpoint.restore import restore
+from embrax.train.checkpoint.tensors import EXTRA, FitNotes, contents_of, prefix_of
+from embrax.train.fit.callbacks.base import hand_back, peek
+from embrax.train.fit.history import curves_as_arrays, load_curves
+from embrax.train.fit.identity import Identity, differences, hyperparams_of, start_of
+from embrax.train.fit.journal import Journal, Memory
+from embrax.train.fit.outcome import EpochMetrics
+from embrax.train.fit.replay import LOSS, FirstSteps
+from embrax.train.state import TrainState
+from embrax.train.states import for_evaluation, map_named, states_of, step_of
+
+_MOST_LISTED = 6
+_LOADER = "the loader"
+
+
+@dataclasses.dataclass
+class Checkpoints:
+    folder: CheckpointFolder
+    journal: Journal
+    feed: Feed
+    identity: Identity
+    first_steps: FirstSteps
+    save_frozen: bool
+
+    def __post_init__(self) -> None:
+        callbacks, self._run = self.journal.callbacks, self.journal.run
+        kinds = [type(callback).__name__ for callback in callbacks]
+        self._callbacks = {f"{k}#{kinds[:i].count(k)}": callbacks[i] for i, k in enumerate(kinds)}
+        self._saved: Any = None
+        self.is_unchecked = False
+        """Whether the checkpoint that was resumed had nothing to tell its run by."""
+
+    def _moment(self) -> Any:
+        return self._run.step, dataclasses.asdict(self.journal.memory)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return bool(self._saved == self._moment())
+
+    def save(self, is_final: bool) -> None:
+        run, memory, epoch = self._run, self.journal.memory, self.journal.epoch
+        arrays = {f"history.{name}": x for name, x in curves_as_arrays(run.history).items()}
+        arrays |= {f"epoch.{name}": x for name, x in epoch.arrays().items()}
+        held, sets = {}, dict[str, list[str]]()
+        for name, callback in self._callbacks.items():
+            own = callback.state_dict()
+            arrays |= {f"{name}.{key}": x for key, x in own.items() if is_array(x)}
+            held[name] = _as_json(name, {key: x for key, x in own.items() if not is_array(x)})
+            if model := callback.saved_model():
+                label = model[0] + (str(len(sets) + 1) if model[0] in sets else "")
+                sets[label] = [prefix_of(model[1]) + MODEL_PREFIX, f"{EXTRA}{name}."]
+        self.folder.serial += 1
+        values = {
+            "id": self.folder.run_id,
+            "serial": self.folder.serial,
+            "step": run.step,
+            "place": (self.feed.epoch, self.feed.batch),
+            "first_batch": self.feed.first_batch,
+            "memory": dataclasses.asdict(memory),
+            "epoch_so_far": epoch.values(),
+            "callbacks": held,
+            "identity": self.identity,
+            "first_steps": self.first_steps.current(),
+        }
+        notes = FitNotes(values, arrays, sets)
+        contents = contents_of(for_evaluation(peek(run)), self.feed.loader, notes, self.save_frozen)
+        self.folder.save(
+            run.step, contents, {memory.best_step or -1, *memory.earlier_bests}, is_final
+        )
+        self._saved = self._moment()
+
+    def resume(self, anyway: bool) -> bool:
+        """Makes the run that of the newest checkpoint, if there is one, and it is the same run."""
+        run, journal, feed, given = self._run, self.journal, self.feed, peek(self._run)
+        if not (found := self.folder.read_newest(functools.partial(restore, states=given))):
+            return False
+        states, place, (values, arrays, _) = found
+        changed = self._differences(values, states, place, anyway)
+        if changed and not anyway:
+            raise self._another_run(list(changed.values()))
+        hand_back(run, map_named(functools.partial(_with_new_hyperparams, given, changed), states))
+        run.step = values["step"]
+        (feed.epoch, feed.batch), feed.first_batch = values["place"], values["first_batch"]
+        if _LOADER in changed:
+            feed.start_at(feed.epoch)
+        elif feed.loader is not None:
+            feed.loader.load_state_dict(place)
+        if anyway:
+            feed.accept_any_order()
+
+        ranked_by, journal.memory = journal.memory.ranked_by, Memory(**values["memory"])
+        memory, scored_by = journal.memory, (LOSS, "the validation data", "the argument extra")
+        run.has_new_scores = any(what.startswith(scored_by) for what in changed)
+        is_reranked = run.has_new_scores or memory.ranked_by != ranked_by
+        if (is_reranked or anyway or self.is_unchecked) and memory.best_step not in (
+            None,
+            *memory.earlier_bests,
+        ):
+            memory.earlier_bests.append(memory.best_step)  # type: ignore[arg-type]
+        if is_reranked:
+            memory.ranked_by, memory.best_score, memory.best_step = ranked_by, math.inf, None
+        journal.epoch = EpochMetrics(values["epoch_so_far"], _under(arrays, "epoch."))
+        load_curves(run.history, _under(arrays, "history."))
+        for name, callback in self._callbacks.items():
+            if name in values["callbacks"]:
+                callback.load_state_dict(values["callbacks"][name] | _under(arrays, name + "."))
+        self._saved = self._moment()
+        return True
+
+    def _differences(self, values: Any, states: Any, place: Any, anyway: bool) -> dict[str, str]:
+        given, saved, loader = peek(self._run), values["identity"], self.feed.loader
+        self.is_unchecked, changed, is_its_own = saved is None, {}, False
+        if saved is not None:
+            # A run may also be given the state that it ended with.
+            is_its_own = self._run.step == step_of(states)
+            changed = differences(
+                self.identity, saved | {"start": start_of(states)} if is_its_own else saved
+            )
+            self.identity |= {"start": saved["start"]} if is_its_own else {}
+            self.identity["data"] = saved["data"] | self.identity["data"]
+        try:
+            if (loader is None) != (place is None):
+                raise ConfigError("only one of the two is an ex.DataLoader")
+            if loader is not None:
+                loader.load_state_dict(place)
+        except ConfigError as error:
+            changed[_LOADER] = f"{_LOADER}: " + " ".join(
+                str(error).rpartition("\n")[0].split() or [str(error)]
+            )
+        if is_other := exchange("resuming", bool(changed))[0]:  # Only process 0's data were saved.
+            listed = exchange(
+                "resuming",
+                [x[:200] for x in sorted(changed, key=lambda x: "weights" in x)[:_MOST_LISTED]],
+            )[0]
+            changed = dict(zip(listed, listed, strict=True)) if jax.process_index() else changed
+        else:
+            changed = {}
+        record = values.get("first_steps")
+        if is_its_own or _LOADER in changed or not record:
+            self.first_steps.record = None if is_other or anyway else record
+        elif anyway or not is_other:
+            found = self.first_steps.compare(record, given, self.feed)
+            changed |= {} if is_other else found
+        return changed
+
+    def _another_run(self, changed: list[str]) -> ConfigError:
+        weights = [x for x in changed if x.startswith("the starting weights")]
+        changed = [x for x in changed if x not in weights] + weights
+        more = [f"and {len(changed) - _MOST_LISTED} more"] * (len(changed) > _MOST_LISTED)
+        lines = "".join(f"\n  {line}" for line in (*changed[:_MOST_LISTED], *more))
+        return ConfigError(
+            f"{self.folder.path} holds the checkpoints of another run. These differ:{lines}\n"
+            "For a new run, use another checkpoint_dir. To go on from that run's checkpoint with "
+            'these changes, pass resume="anyway".'
+        )
+
+
+def _with_new_hyperparams(given: Any, changed: Any, name: str, item: Any) -> Any:
+    """A checkpoint holds the injected hyperparameters, which would undo a change to them."""
+    if not isinstance(item, TrainState):
+        return item
+    own = hyperparams_of(states_of(given)[name])
+    new = {k: x for k, x in own.items() if f"the optimiser's {join(name, k)}" in changed}
+    return item.replace(hyperparams=new) if new else item
+
+
+def _as_json(name: str, values: dict[str, Any]) -> Any:
+    def number(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise ConfigError(
+            f"The state_dict of {name.partition('#')[0]} holds a {type(value).__name__} that "
+            "cannot be saved. Give each array a name of its own, and make the rest JSON values."
+        )
+
+    return json.loads(json.dumps(values, default=number))
+
+
+def _under(arrays: Any, prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

@@ -1,1 +1,0 @@
-"""The train state, its structure, and the packing of its arrays."""
