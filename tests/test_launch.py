@@ -101,8 +101,8 @@ def test_a_killed_worker_is_restarted_and_the_run_ends_as_an_unbroken_one(tmp_pa
     assert next(at for at, line in lines if "restart 1 of 1" in line) - killed_at < 15
     broken, unbroken = (load_file(tmp_path / f"{x}.safetensors") for x in ("broken", "unbroken"))
     assert_close(broken, unbroken, 0)
-    assert output.count("signalled: interrupted at 4") == 2
-    assert len(re.findall("slow: interrupted at [345]", output)) == 2
+    assert output.count("signalled: exit 143 at 4") == 2
+    assert len(re.findall("slow: exit 143 at [345]", output)) == 2
     assert (tmp_path / "signalled" / "step-000000004.safetensors").exists()
 
 

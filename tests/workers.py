@@ -167,17 +167,12 @@ def survive(folder):
         state = new_state(batchnorm_net(0.3), optax.adam(0.05))
         options = {"checkpoint_dir": folder / name, "checkpoint_every": 3, "callbacks": callbacks}
         loader = ex.DataLoader(examples(40), 8, shuffle=True)
-        result = ex.fit(
-            state,
-            classify,
-            loader,
-            steps=12,
-            strategy=ex.Synchronous(),
-            log_every=log_every,
-            **options,
-        )
-        ex.save(result.state.model, folder / f"{name}.safetensors")
-        print(f"{name}: {result.stop_reason} at {result.steps}")
+        options |= {"strategy": ex.Synchronous(), "log_every": log_every}
+        try:
+            result = ex.fit(state, classify, loader, steps=12, **options)
+            ex.save(result.state.model, folder / f"{name}.safetensors")
+        except SystemExit as error:
+            print(f"{name}: exit {error.code} at {error.state.step}")
 
     run("broken", Kill())
     run("unbroken")

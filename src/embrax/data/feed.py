@@ -189,16 +189,11 @@ class Feed:
         states = {} if is_fixed else states_of(source)
         self._pass, self._is_restored = iter(source), False
         batch = next(self._pass, END)
+        is_same_order = True
         if not is_fixed and batch is not END:
             marks = marks_of_batch(batch)
-            is_checked = self.batch and "marks" in known and not jax.process_index()
-            if is_checked and not are_same_samples(marks, known["marks"]):
-                raise ConfigError(
-                    f"The run stopped {self.batch} batches into an epoch, but that epoch now "
-                    "starts with other samples, so its rest would repeat some and miss others. "
-                    "Use ex.DataLoader, or a loader whose order depends on set_epoch alone. To go "
-                    'on all the same, pass resume="anyway".'
-                )
+            if self.batch and "marks" in known and not jax.process_index():
+                is_same_order = are_same_samples(marks, known["marks"])
             self._beginning = {"generators": used_since(source, states), "marks": marks}
         for _ in range(self.batch):
             if batch is END:
@@ -207,6 +202,13 @@ class Feed:
                     "fewer. Resume with the same data."
                 )
             batch = next(self._pass, END)
+        if not is_same_order and batch is not END:
+            raise ConfigError(
+                f"The run stopped {self.batch} batches into an epoch, but that epoch now "
+                "starts with other samples, so its rest would repeat some and miss others. "
+                "Use ex.DataLoader, or a loader whose order depends on set_epoch alone. To go "
+                'on all the same, pass resume="anyway".'
+            )
         return batch
 
     @property

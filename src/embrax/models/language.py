@@ -11,6 +11,7 @@ from jax import Array
 
 import embrax as ex
 from embrax import nn
+from embrax.core.forward.faults import require_valid
 from embrax.models.generation.decoder import generate
 from embrax.models.hub.model import HubModel
 from embrax.models.next_token import IGNORED, loss_of_head, loss_of_logits
@@ -152,6 +153,9 @@ class LanguageModel(HubModel):
             is_known = mask is not None and not is_traced(mask)
             longest = np.asarray(mask).sum(-1).max(initial=0) if is_known else length
             require_room(longest, self.max_positions)
+        else:
+            message = f"The model takes {self.max_positions} tokens at most, but got {{}}."
+            require_valid(positions < self.max_positions, positions + 1, message, ex.ShapeError)
         x, cache = self.decode(ids, positions, Visibility(mask, documents), cache)
         return x if cache is None else (x, cache)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 import embrax as ex
-from embrax.core.forward.faults import require_valid
+from embrax.core.forward.faults import is_collecting, require_valid
 
 
 def _as_rows(value: Any, name: str) -> Any:
@@ -41,7 +41,11 @@ def check_tokens(input_ids: Any, attention_mask: Any) -> tuple[Any, Any]:
         )
     if mask.dtype != bool:
         message = "attention_mask must be 1 at tokens and 0 at padding, but holds {}."
-        require_valid((mask == 0) | (mask == 1), mask, message, ex.ShapeError)
+        require_valid(is_valid := (mask == 0) | (mask == 1), mask, message, ex.ShapeError)
+        if is_traced(is_valid) and not is_collecting():
+            # Nothing can be raised, so the row gets a token that no embedding has, and is NaN.
+            is_valid = is_valid.all(-1, keepdims=True)
+            ids, mask = jnp.where(is_valid, ids, -1), jnp.where(is_valid, mask, 1)
     return ids, mask.astype(bool)
 
 

@@ -192,9 +192,8 @@ class Objective:
 
     def whole_and_halves(self, weights: Any, buffers: Any, rows: Any) -> dict[str, Any]:
         """For `parts.Trials`: each bare scalar on some rows, and as two slices would give it."""
-        traced, whole = jax.make_jaxpr(self.marked, return_shape=True)(
-            weights, buffers, rows, self.key
-        )
+        marked = functools.partial(self.marked, weights, buffers, rows, self.key)
+        traced, whole = jax.make_jaxpr(marked, return_shape=True)()
         named = {"loss": whole.loss, **whole.metrics}
         if has_batch_statistics(traced) or not any(
             isinstance(x, BareScalar) for x in named.values()

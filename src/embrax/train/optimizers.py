@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +36,6 @@ def states_in(value: Any) -> Iterator[Any]:
 
 def of_kind(opt_state: Any, name: str) -> list[Any]:
     return [state for state in states_in(opt_state) if type(state).__name__ == name]
-
-
-def require_supported(opt_state: Any) -> None:
-    for name, reason in _REFUSED.items():
-        if of_kind(opt_state, name):
-            raise ConfigError(f"An optimiser with a {name} {reason}.")
 
 
 def offers(value: Any, loss_at: Callable[..., Any] | None) -> dict[str, Any]:
@@ -245,3 +239,65 @@ def _bowl(params: dict[str, Array]) -> Any:
 
 def offering(optimizer: Any, offered: dict[str, Any]) -> Callable[..., Any]:
     return functools.partial(update_with, optimizer, offered=offered)
+
+
+def started(optimizer: Any, weights: dict[str, Any]) -> Any:
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise ConfigError(
+            f"optimizer must be from optax, as optax.adamw(1e-3) is, but got {optimizer!r}."
+        )
+    try:
+        opt_state = optimizer.init(weights)
+    except ValueError as error:
+        raise ConfigError(
+            f"The optimiser does not fit the trained arrays: {error!s:.300} Make its masks for "
+            "this model. After freezing or unfreezing, pass it as optimizer= beside model=."
+        ) from error
+    for name, reason in _REFUSED.items():
+        if of_kind(opt_state, name):
+            raise ConfigError(f"An optimiser with a {name} {reason}.")
+    return opt_state
+
+
+def as_held(opt_state: Any, wanted: Any, behind: Any) -> Any:
+    """A user's optimiser state, in the form in which it is held."""
+    opt_state = jax.tree.map(lambda x: x, opt_state)  # Its dicts become plain ones.
+    if jax.tree.structure(opt_state) != jax.tree.structure(wanted):  # type: ignore[operator]
+        raise ConfigError(
+            "opt_state is not a state of this optimiser for this model. Leave it out, and the "
+            "counts and moments are carried over by path."
+        )
+    if behind is not None:
+        rates = (x.b1 for x in of_kind(behind, "ScheduleFreeState"))
+        opt_state = map_states(lambda x: x._replace(b1=next(rates)), opt_state, "z")
+    return carried_over(opt_state, wanted)
+
+
+def refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError(
+        "Writing into state.opt_state changes nothing, since a state is immutable. Use "
+        "state = state.replace(hyperparams={name: value}), or state.replace(opt_state=...)."
+    )
+
+
+class _ReadOnly(dict[str, Any]):
+    __setitem__ = __delitem__ = __ior__ = update = pop = clear = refuse_writing
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def read_only(opt_state: Any) -> Any:
+    return map_states(
+        lambda x: x._replace(hyperparams=_ReadOnly(x.hyperparams)), opt_state, "hyperparams"
+    )
+
+
+jax.tree_util.register_pytree_with_keys(
+    _ReadOnly,
+    lambda table: (
+        [(jax.tree_util.DictKey(k), table[k]) for k in sorted(table)],
+        tuple(sorted(table)),
+    ),
+    lambda names, values: dict(zip(names, values, strict=True)),  # type: ignore[arg-type, return-value]
+)

@@ -60,7 +60,7 @@ class Trials:
         with autocast(None), jax.default_matmul_precision("highest"):
             try:
                 traced = self._program.trace(*trial(0, 0)).jaxpr
-            except Exception:  # It takes only batches of some sizes, so nothing can be learned.
+            except (TypeError, ValueError, IndexError, AssertionError):  # It takes only some sizes.
                 return {}
             if not traced.out_avals:
                 return {}

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Generic, NoReturn
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +91,7 @@ class TrainState(Generic[M]):
         state = _assemble(
             module,
             weights,
-            _started(optimizer, weights),
+            optimizers.started(optimizer, weights),
             optimizer,
             rng,
             np.int32(0),
@@ -111,7 +111,7 @@ class TrainState(Generic[M]):
         found = self.checked()._opt_state()
         if self.structure.shows_average:  # So that optax finds the average in `.model` as it is.
             found = optimizers.map_states(lambda x: x._replace(b1=x.b1 * 0 + 1), found, "z")
-        found = optimizers.map_states(_read_only, found, "hyperparams")
+        found = optimizers.read_only(found)
         self._lent = found, jax.tree.leaves(found)
         return found
 
@@ -167,10 +167,12 @@ class TrainState(Generic[M]):
         module = self.module() if model is None else _as_module(model, "TrainState.replace")
         weights = self._weights_behind(module)
         if optimizer is not None or opt_state is None:
-            fresh = _started(optimizer or structure.optimizer, weights)
+            fresh = optimizers.started(optimizer or structure.optimizer, weights)
         if opt_state is not None:  # It may have been made for the model's own dtypes.
             wanted = jax.eval_shape((optimizer or structure.optimizer).init, weights)
-            opt_state = _as_given(opt_state, wanted, old if structure.shows_average else None)
+            opt_state = optimizers.as_held(
+                opt_state, wanted, old if structure.shows_average else None
+            )
         elif optimizer is None:
             opt_state = optimizers.carried_over(old, fresh)
         elif optimizers.outline_of(old) == optimizers.outline_of(fresh):
@@ -214,7 +216,7 @@ class TrainState(Generic[M]):
         if self._lent is not None and not waits:
             (lent, before), self._lent = self._lent, None
             if list(map(id, jax.tree.leaves(lent))) != list(map(id, before)):
-                _refuse_writing()
+                optimizers.refuse_writing()
         return self._raising(waits) if self.unread and supervision.get() is None else self
 
     def has_failed(self, waits: bool) -> bool:
@@ -342,36 +344,6 @@ def _as_module(model: Any, taker: str) -> Any:
     return detach(module)
 
 
-def _started(optimizer: Any, weights: dict[str, Any]) -> Any:
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise ConfigError(
-            f"optimizer must be from optax, as optax.adamw(1e-3) is, but got {optimizer!r}."
-        )
-    try:
-        opt_state = optimizer.init(weights)
-    except ValueError as error:
-        raise ConfigError(
-            f"The optimiser does not fit the trained arrays: {error!s:.300} Make its masks for "
-            "this model. After freezing or unfreezing, pass it as optimizer= beside model=."
-        ) from error
-    optimizers.require_supported(opt_state)
-    return opt_state
-
-
-def _as_given(opt_state: Any, wanted: Any, behind: Any) -> Any:
-    """A user's optimiser state, in the form in which it is held."""
-    opt_state = jax.tree.map(lambda x: x, opt_state)  # Its dicts become plain ones.
-    if jax.tree.structure(opt_state) != jax.tree.structure(wanted):  # type: ignore[operator]
-        raise ConfigError(
-            "opt_state is not a state of this optimiser for this model. Leave it out, and the "
-            "counts and moments are carried over by path."
-        )
-    if behind is not None:
-        rates = (x.b1 for x in optimizers.of_kind(behind, "ScheduleFreeState"))
-        opt_state = optimizers.map_states(lambda x: x._replace(b1=next(rates)), opt_state, "z")
-    return optimizers.carried_over(opt_state, wanted)
-
-
 def _assemble(
     module: Node, weights: Any, opt_state: Any, optimizer: Any, rng: Any, step: Any, masters: bool
 ) -> TrainState:
@@ -416,31 +388,3 @@ def _require_training_mode(model: Node) -> None:
                 f"off, as at {idle[0] or 'its root'}. Pass model.train(), or if that is meant, "
                 "training=False."
             )
-
-
-def _refuse_writing(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ConfigError(
-        "Writing into state.opt_state changes nothing, since a state is immutable. Use "
-        "state = state.replace(hyperparams={name: value}), or state.replace(opt_state=...)."
-    )
-
-
-class _ReadOnly(dict[str, Any]):
-    __setitem__ = __delitem__ = __ior__ = update = pop = clear = _refuse_writing
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
-
-
-def _read_only(state: Any) -> Any:
-    return state._replace(hyperparams=_ReadOnly(state.hyperparams))
-
-
-jax.tree_util.register_pytree_with_keys(
-    _ReadOnly,
-    lambda table: (
-        [(jax.tree_util.DictKey(k), table[k]) for k in sorted(table)],
-        tuple(sorted(table)),
-    ),
-    lambda names, values: dict(zip(names, values, strict=True)),  # type: ignore[arg-type, return-value]
-)

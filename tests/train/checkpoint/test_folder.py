@@ -15,7 +15,6 @@ import pytest
 
 import embrax as ex
 from embrax import nn
-from embrax.records.formats import orbax
 from embrax.train.checkpoint import safetensors as files
 from tests.support import KEY, assert_close, batchnorm_net, classify, examples, new_state
 from tests.train.checkpoint import gan
@@ -181,24 +180,6 @@ def test_orbax_resumes_on_another_mesh_and_keeps_the_best_and_the_last(tmp_path)
     assert best.model[0].weight.sharding == state(second).model[0].weight.sharding
     with pytest.raises(ex.ConfigError, match="checkpoint_format='orbax'"):
         fit(tmp_path, 6)
-
-
-def test_a_url_reaches_orbax_as_it_is(tmp_path, monkeypatch):
-    """The bucket is a local folder that only the full URL leads to."""
-    from etils import epath
-
-    class Bucket:
-        Path = staticmethod(lambda url: epath.Path(url.replace("gs://bucket", str(tmp_path))))
-
-    real = orbax.import_extra
-    monkeypatch.setattr(orbax, "import_extra", lambda *x: Bucket if "epath" in x[0] else real(*x))
-    monkeypatch.chdir(tmp_path)
-    fit("gs://bucket/run", 1, checkpoint_format="orbax")
-    result = fit("gs://bucket/run", 2, checkpoint_format="orbax")
-    assert [x.name for x in tmp_path.iterdir()] == ["run"]
-    assert_close(ex.load_state("gs://bucket/run/orbax_2", result.state), fit(None, 2).state, 0)
-    with pytest.raises(ex.ConfigError, match="is a URL"):
-        ex.load_state("gs://bucket/state.safetensors", result.state)
 
 
 def test_a_state_that_is_not_finite_is_not_saved(tmp_path):

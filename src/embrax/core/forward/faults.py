@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from embrax.core.errors import EmbraxError, IndexRangeError, NonFiniteError
 from embrax.core.forward.naming import running_layer
@@ -223,5 +223,6 @@ def _batched(operands: Any, axes: Any) -> Any:
 _report.def_impl(lambda fault: [])
 _report.def_abstract_eval(lambda fault: [])
 mlir.register_lowering(_report, lambda ctx, fault: [])
+partial_eval.dce_rules[_report] = lambda _, equation: ([True], equation)
 batching.primitive_batchers[_report] = _batched
 ad.primitive_jvps[_report] = lambda faults, _: (_report.bind(*faults), [])

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from embrax.core.arrays import require_fits
+from embrax.core.errors import ShapeError
+from embrax.core.forward.faults import require_valid
 from embrax.core.tracing import is_traced
 from embrax.interop.rules.operands import invalid, is_inexact, result_type
 from embrax.interop.runtime.table import rule_name
@@ -53,7 +55,11 @@ def narrowed(value: Any) -> Any:
             require_fits(np.asarray(x), "An integer result")
         with jax.enable_x64(True):
             short = x.astype(np.int32)
-            return jnp.where(short == x, short, invalid(short.dtype))
+            fits, shown = short == x, x.astype(np.float32)
+            short = jnp.where(fits, short, invalid(short.dtype))
+        message = "An integer result holds {}, which does not fit int32. Turn on jax_enable_x64."
+        require_valid(fits, shown, message, ShapeError)
+        return short
 
     return _map(narrow, value)
 

@@ -96,7 +96,7 @@ class EpochMetrics:
     """The training metrics of the epoch so far, as of one batch: not a mean of F1s."""
 
     def __init__(self, known: Mapping[str, float] = {}, arrays: Mapping[str, Any] = {}) -> None:
-        """A resumed epoch starts from its `values` and `arrays`. The next step gives their types."""
+        """A resumed epoch starts from its `values` and `arrays`. Its next step gives the types."""
         self._known, self._loaded = dict(known), dict(arrays)
         self._parts: dict[str, list[Any]] = {}
 

@@ -76,16 +76,15 @@ class MovingAverage(Callback):
         packing, now = state.structure.packing, _followed(state)
         start = packing.unpack(now[0], self._axis) | now[1]
         for path, x in start.items():
-            start[path] = (
-                known[path]
-                if np.shape(known.get(path, ())) == x.shape and path in known
-                else widen(x)
+            start[path] = widen(
+                known[path] if path in known and known[path].shape == x.shape else x
             )
         packed = packing.pack(start, self._axis), {path: jnp.copy(start[path]) for path in now[1]}
         self._average: Any = jax.tree.map(
             lambda a, x: put(a, x.sharding) if x.committed else a, packed, now
         )
         self._place = state.packed.step.sharding
+        self._frozen = dict(zip(state.structure.fixed, state.packed.fixed, strict=True))
 
     def on_start(self, run: Run) -> None:
         if self.validate and not run.has_validation:
@@ -100,7 +99,7 @@ class MovingAverage(Callback):
     def on_step(self, run: Run) -> None:
         state = self._state()
         if state.structure is not self._structure or state.packed.step.sharding != self._place:
-            self._follow(state, self._by_path())
+            self._follow(state, self._frozen | self._by_path())
             self._bits = beside(self._bits, state.packed.step)
         self._average, self._bits = _blend(
             self._average, _followed(state), self._bits, 1 - self.decay
