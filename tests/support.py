@@ -1,5 +1,7 @@
 """Small models and comparisons that many tests share."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -59,3 +61,9 @@ def assert_close(actual, expected, tolerance=1e-5):
             atol=tolerance,
             err_msg=jax.tree_util.keystr(path),
         )
+
+
+def layer_rows(summary):
+    """The class, the output and the FLOPs of each path in `ex.summary`'s table of layers."""
+    rows = (re.split("  +", line) for line in summary.split("\n\n")[1].splitlines()[1:-1])
+    return {path: (*rest, int(flops.replace(",", ""))) for path, *rest, flops in rows}

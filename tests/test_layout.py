@@ -85,7 +85,7 @@ import os, sys, jax
 before = dict(os.environ), dict(jax.config.values)
 import embrax, embrax.models
 extras = {"torch", "pytest", "hypothesis", "matplotlib", "huggingface_hub", "tensorboardX", "flax"}
-extras |= {"orbax", "sklearn"}
+extras |= {"orbax", "sklearn", "treescope"}
 assert not extras & set(sys.modules), extras & set(sys.modules)
 assert dict(os.environ) == before[0]
 assert all(jax.config.values[name] == value for name, value in before[1].items())

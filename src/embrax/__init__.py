@@ -1,10 +1,11 @@
 """Functional neural networks on JAX, with PyTorch's layers and checkpoints."""
 
 from embrax import nn
+from embrax.core.debug.summary import summary
+from embrax.core.edit.blend import incremental_update
 from embrax.core.edit.edit import cast, freeze, map_params, replace, to_device, unfreeze
 from embrax.core.edit.query import buffers, is_initialized, num_params, params, trainable
 from embrax.core.edit.submodules import map_modules, modules
-from embrax.core.edit.summary import summary
 from embrax.core.errors import (
     ConfigError,
     EmbraxError,
@@ -18,7 +19,7 @@ from embrax.core.errors import (
 from embrax.core.forward.apply import apply
 from embrax.core.forward.capture import capture
 from embrax.core.forward.chunked import chunked
-from embrax.core.forward.lift import cond, remat, scan, vjp, vmap
+from embrax.core.forward.lift import cond, jvp, remat, scan, vjp, vmap
 from embrax.core.forward.replicas import REPLICA_AXIS, all_reduce
 from embrax.core.forward.scope import current_step, next_key, update_buffer
 from embrax.core.lazy import lazy
@@ -46,6 +47,7 @@ from embrax.records.save import save
 from embrax.train import metrics
 from embrax.train.checkpoint.save import load_state, save_state
 from embrax.train.decay import decay_mask
+from embrax.train.diagnose import find_nonfinite
 from embrax.train.estimate import estimate
 from embrax.train.evaluate import evaluate, predict
 from embrax.train.fit import callbacks
@@ -106,13 +108,16 @@ __all__ = [
     "decay_mask",
     "estimate",
     "evaluate",
+    "find_nonfinite",
     "fit",
     "freeze",
     "from_torch",
     "grad",
+    "incremental_update",
     "init_processes",
     "is_initialized",
     "jit",
+    "jvp",
     "lazy",
     "list_tensors",
     "load",

@@ -83,6 +83,9 @@ class Node:
     _layout: Layout
     _children: tuple[Any, ...]
 
+    def _class_name(self) -> str:
+        return type(self).__name__
+
 
 N = TypeVar("N", bound=Node)
 
@@ -109,6 +112,11 @@ def layout_of(node: Node) -> Layout:
 
 def children_of(node: Node) -> tuple[Any, ...]:
     return node._children
+
+
+def class_name(node: Node) -> str:
+    """The class that a reader knows the module by. For a converted one, that is PyTorch's."""
+    return node._class_name()
 
 
 def roles_of(node: Node | type[Node]) -> dict[str, Role]:

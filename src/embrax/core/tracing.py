@@ -91,6 +91,11 @@ def inner_programs(eqn: Any) -> Iterable[Any]:
     return core.jaxprs_in_params(eqn.params)
 
 
+def scope_names(name_stack: Any) -> list[str]:
+    """The `jax.named_scope`s and transforms around an equation, from the outermost."""
+    return [entry.name for entry in name_stack.stack]
+
+
 def equations_in(jaxpr: Any) -> Iterator[Any]:
     """The equations of a jaxpr, and of any nested in it."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
@@ -149,6 +154,7 @@ class Equation(NamedTuple):
     outputs: list[int]
     run: Callable[..., list[Any]]
     """Takes the operands, and any parameters to change."""
+    name_stack: Any
 
 
 class Program(NamedTuple):
@@ -209,7 +215,7 @@ def _equation(eqn: Any, inputs: list[int], outputs: list[int], scopes: Any) -> E
         hash(kind)
     except TypeError:
         kind = object()
-    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run)
+    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run, scopes)
 
 
 def scan_operands(scan: Equation, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

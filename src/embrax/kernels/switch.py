@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from embrax.core.checks import require_choice
+from embrax.core.debug.flops import is_counting
 
 _VARIABLE = "EMBRAX_KERNELS"
 
@@ -24,6 +25,8 @@ def reference_kernels(enabled: bool = True) -> contextlib.AbstractContextManager
 
 
 def uses_reference() -> bool:
+    if is_counting():
+        return True
     if _reference.value is not None:
         return bool(_reference.value)
     setting = os.environ.get(_VARIABLE) or "tuned"

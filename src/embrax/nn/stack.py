@@ -18,7 +18,7 @@ from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.apply import detach, run
 from embrax.core.forward.faults import is_collecting, report, with_faults, worst
 from embrax.core.forward.lift import remat
-from embrax.core.forward.naming import named
+from embrax.core.forward.naming import is_following, known_as, named, path_of
 from embrax.core.lazy import Placeholder
 from embrax.core.module.base import Module
 from embrax.core.module.closures import ReachableState
@@ -185,19 +185,32 @@ def _types(tree: Any) -> Any:
     return structure, [(x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, arrays)]
 
 
+def _written_out(
+    turn: Any, paths: list[str], x: Any, columns: Any, layers: Any, recomputes: bool
+) -> Any:
+    """The loop's results, dropout masks included, with each block traced under its own path."""
+    results = []
+    for index, path in enumerate(paths):
+        once = functools.partial(turn, path)
+        own = [column[index] for column in columns], jax.tree.map(lambda x: x[index], layers)  # noqa: B023
+        x, result = (jax.checkpoint(once) if recomputes else once)(x, *own)
+        results.append(result)
+    return x, jax.tree.map(lambda *parts: jnp.stack(parts), *results)
+
+
 def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, options: Any) -> Any:
     plain = list(map(detach, blocks))
     structure, first = jax.tree.structure(plain[0]), open_binding(blocks[0])
     columns: list[Any] = list(zip(*map(jax.tree.leaves, plain), strict=True))
     for index, leaf in enumerate(leaves(plain[0])):
-        if not leaf.trainable and any(map(is_traced, columns[index])):
+        if not leaf.trainable and any(map(is_traced, columns[index])) and not is_following():
             columns[index] = jax.lax.stop_gradient(columns[index])
     keys = None
     if first and first.cell.frames[-1].key is not None:
         keys = jax.random.split(first.cell.draw(first.path), len(blocks))
     axes = varying_axes(others, x, columns, keys, items)
 
-    def body(x: Any, arrays: Any, layer: Any) -> Any:
+    def body(name: str, x: Any, arrays: Any, layer: Any) -> Any:
         (key, item, _), block = layer, jax.tree.unflatten(structure, arrays)
         written: dict[str, Any] = {}
         hooks, code = ReachableState([*others, *_functions(block)]), ReachableState(_calls(block))
@@ -205,11 +218,12 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
             raise _CannotLoop
         try:
             if first:
-                outcome = run(block, lambda m: call(m, x, item), key, first.path)
+                outcome = run(block, lambda m: call(m, x, item), key, first.path, name=name)
                 (y, out), written = outcome.output, outcome.written
                 first.cell.shard_dependent |= outcome.shard_dependent
             else:
-                y, out = call(block, x, item)
+                with known_as(block, name):
+                    y, out = call(block, x, item)
             if _types(y) != _types(x) or hooks.has_changed() or code.has_moved_arrays():
                 raise _CannotLoop
         except (_CannotLoop, _BlockFailed):
@@ -220,16 +234,22 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
 
     def checked(*operands: Any) -> Any:
         """The loop has a derivative of its own, through which no fault would find its way."""
-        (y, results), fault = with_faults(lambda: body(*operands), ", or a like block after it")
+        (y, results), fault = with_faults(lambda: body(*operands))
         return y, (*results, fault)
 
     layers, turn = (keys, items, np.arange(len(blocks))), checked if is_collecting() else body
-    x, (out, written, *faults) = scan_blocks(turn, vary(x, axes), columns, layers, **options)
+    paths, x = list(map(path_of, blocks)), vary(x, axes)
+    if is_following():
+        x, results = _written_out(turn, paths, x, columns, layers, options["remat"])
+    else:
+        shared = functools.partial(turn, f"{paths[0]}-{paths[-1].rpartition('.')[2]}")
+        x, results = scan_blocks(shared, x, columns, layers, **options)
+    out, written, *faults = results
     report(worst(*faults))
     if first and written:
         names = [leaf.path for leaf in leaves(blocks[0]) if join(first.path, leaf.path) in written]
         for index, block in enumerate(blocks):
-            cell, path, _ = open_binding(block)  # type: ignore[misc]
+            cell, path, *_ = open_binding(block)  # type: ignore[misc]
             for name in names:
                 cell.write(join(path, name), written[join(first.path, name)][index])
     return x, out

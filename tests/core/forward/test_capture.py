@@ -126,3 +126,86 @@ def test_a_gradient_penalty_keeps_masks_and_statistics():
         jax.jit(ex.value_and_grad(f, True))(batchnorm_net(0.5)) for f in (lifted, by_apply)
     )
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_the_gradient_of_an_addition_is_that_of_the_activation(remat):
+    model, shift = stacked(remat), jnp.arange(3.0)
+
+    def through_capture(addition):
+        output, inner = ex.capture(model, add={"1.0": addition})(X)
+        return output.sum(), inner["1.0"]
+
+    def of_activation(activation):
+        return model[3](model[2](jnp.tanh(activation))).sum()
+
+    grads, activation = jax.jit(jax.grad(through_capture, has_aux=True))(shift + 0 * X)
+    assert_close(activation, by_hand(model)[1]["1.0"] + shift)
+    assert_close(grads, jax.jit(jax.grad(of_activation))(activation))
+
+
+def test_an_addition_goes_to_one_call_or_to_one_part_of_an_output():
+    output, _ = ex.capture(Twice(nn.Tanh(), nn.ReLU()), add={"act#2": 1.0})(X)
+    assert_close(output, np.tanh(np.tanh(X)) + 1)
+    pair = nn.Sequential(nn.Sequential(lambda x: (x, -x)))
+    assert_close(ex.capture(pair, add={"0": (None, X)})(X)[0], (X, 0 * X))
+    with pytest.raises(ex.ConfigError, match="structure of the output"):
+        ex.capture(pair, add={"0": X})(X)
+
+
+@pytest.mark.parametrize(
+    ("add", "message"),
+    [
+        ({"a*": 0.0}, "whole paths.*nearest paths are: act"),
+        ({"act#3": 0.0}, r"calls of that module are \['act', 'act#2'\]"),
+        ({"act": np.ones((2, 5, 3))}, r"\(2, 5, 3\), which does not broadcast to the output's"),
+        ({"act": (X, X)}, "structure of the output"),
+        (X, "dict of path to array"),
+    ],
+)
+def test_an_addition_that_does_not_fit_is_refused(add, message):
+    with pytest.raises(ex.EmbraxError, match=message):
+        ex.capture(Twice(nn.Tanh(), nn.ReLU()), add=add)(X)
+
+
+def score(output):
+    return (jnp.sin(output) * jnp.arange(5)[:, None]).sum()
+
+
+def inside_and_by_apply(model):
+    """Each derivative as a loss takes it, and by JAX's transform around `apply`."""
+
+    def applied(model, x):
+        output, after = ex.apply(model, x, rng=KEY)
+        return score(output), after
+
+    def forward_mode():
+        *results, after = jax.jvp(lambda x: applied(model, x), (X,), (X,), has_aux=True)
+        return results, after
+
+    def with_value():
+        (value, after), grads = jax.value_and_grad(applied, has_aux=True)(model, X)
+        return (value, ex.params(grads)), after
+
+    return {
+        "jvp": (lambda m: ex.jvp(lambda x: score(m(x)), (X,), (X,)), forward_mode),
+        "weights": (ex.value_and_grad(lambda m: score(m(X))), with_value),
+        "input": (
+            lambda m: ex.grad(lambda x: score(m(x)))(X),
+            lambda: jax.grad(applied, 1, has_aux=True)(model, X),
+        ),
+    }
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["weights", "input", "jvp"])
+def test_a_derivative_inside_a_loss_keeps_masks_and_statistics(kind):
+    def penalty(model, is_inside):
+        inside, by_apply = inside_and_by_apply(model)[kind]
+        found, after = ex.apply(model, rng=KEY, method=inside) if is_inside else by_apply()
+        return sum((x**2).sum() for x in jax.tree.leaves(found)), (found, after)
+
+    both = jax.jit(jax.grad(penalty, has_aux=True), static_argnums=1)
+    found, expected = (both(batchnorm_net(0.5), is_inside) for is_inside in (True, False))
+    assert found[1][1][1].num_batches_tracked == 1
+    assert_close(found, expected, 1e-4)

@@ -10,6 +10,7 @@ from embrax.core.edit.query import require_initialized
 from embrax.core.errors import ConfigError
 from embrax.core.forward.cell import Binding, Cell
 from embrax.core.forward.lent import refusing_lost_changes
+from embrax.core.forward.naming import is_following, stranger_name
 from embrax.core.forward.replicas import REPLICA_AXIS, is_replicated
 from embrax.core.node import (
     Leaf,
@@ -69,14 +70,19 @@ def run(
     key: Array | None,
     at: str = "",
     step: Array | None = None,
+    name: str = "",
 ) -> Outcome:
-    """Calls `fn` on a copy of the model that is bound to a new cell, with paths under `at`."""
+    """Calls `fn` on a copy of the model that is bound to a new cell, with paths under `at`.
+
+    In profiles its paths are under `name`.
+    """
     cell = Cell(key, {join(at, x.path): x.value for x in leaves(model) if x.kind == "buffer"})
     cell.step = step
 
     def bind(path: str, node: Node) -> Node:
         owns_buffers = any(role.kind == "buffer" for _, _, role in members(node))
-        return with_layout(node, binding=Binding(cell, join(at, path), owns_buffers))
+        binding = Binding(cell, join(at, path), join(name, path), owns_buffers or is_following())
+        return with_layout(node, binding=binding)
 
     with cell.opened() as frame, refusing_lost_changes():
         output = map_modules(detach, fn(rebuild(model, on_module=bind)))
@@ -112,6 +118,6 @@ def apply(
         key = outer.cell.draw(outer.path)
     if key is not None and is_replicated():
         key = jax.random.fold_in(key, jax.lax.axis_index(REPLICA_AXIS))
-    model = detach(model)
-    outcome = run(model, lambda bound: call(bound, *args, **kwargs), key)
+    model, name = detach(model), outer.name if outer else stranger_name(model)
+    outcome = run(model, lambda bound: call(bound, *args, **kwargs), key, name=name)
     return outcome.output, set_leaves(model, outcome.written) if outcome.written else model

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from embrax.core.errors import EmbraxError
 from embrax.core.forward.faults import check_output
 from embrax.core.forward.lent import refusing_lost_changes
-from embrax.core.forward.naming import named, running_layer
-from embrax.core.forward.taps import note_output
+from embrax.core.forward.naming import named, note_shapes, running_layer
+from embrax.core.forward.taps import tapped
 from embrax.core.lazy import NotInitializedError, not_initialized
 from embrax.core.node import Node, layout_of, leaves, modules, open_binding
 
@@ -86,7 +86,8 @@ def locating(call: Callable[..., Any]) -> Callable[..., Any]:
             with named(self) as is_outermost, refusing_lost_changes():
                 output = call(self, *args, **kwargs)
                 if is_outermost:
-                    note_output(self, output)
+                    output = tapped(self, output)
+                    note_shapes(output)
                 if is_the_model:
                     check_output(output)
                 return output

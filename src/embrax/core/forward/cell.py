@@ -118,8 +118,11 @@ class Binding(NamedTuple):
 
     cell: Cell
     path: str
-    owns_buffers: bool
+    name: str
+    """The path that profiles show. It differs in a nested `apply`, and in a `Stack`'s loop."""
+    is_distinct: bool
+    """Whether the path matters, as it does where buffers are written."""
 
     def identity(self) -> object:
-        # Leaving the path out where nothing is written to it lets jax.tree.map combine blocks.
-        return self.cell, self.path if self.owns_buffers else None
+        # Leaving the path out where it does not matter lets jax.tree.map combine blocks.
+        return self.cell, self.path if self.is_distinct else None

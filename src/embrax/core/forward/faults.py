@@ -39,8 +39,7 @@ NOTHING, NO_LABEL_COUNTED, LABELS_COUNTED, NOT_FINITE = range(4)
 _NO_VALUE = np.int32(-(2**31))
 _report: Any = Primitive("report_fault")
 _report.multiple_results = True
-# A part of the key of JAX's caches. Its value is what to say after a layer's name.
-_collecting: Any = jax.make_user_context(None)
+_collecting: Any = jax.make_user_context(False)  # A part of the key of JAX's caches.
 _refusing_nan: Any = jax.make_user_context(False)
 
 
@@ -55,7 +54,7 @@ _SITES = {NOT_FINITE: _Site(NonFiniteError, "A step's loss or gradient was not f
 
 def is_collecting() -> bool:
     """Whether a fault that is reported now will be raised."""
-    return _collecting.value is not None
+    return bool(_collecting.value)
 
 
 def report(fault: Array | None) -> None:
@@ -87,7 +86,7 @@ def require_valid(
 
 def _report_values(valid: Array, values: Array, message: str, error: type[EmbraxError]) -> None:
     layer, is_floating = running_layer(), jnp.issubdtype(values.dtype, jnp.floating)
-    site = _Site(error, f"{layer}{_collecting.value}: {message}" if layer else message, is_floating)
+    site = _Site(error, f"{layer}: {message}" if layer else message, is_floating)
     # The same in every process and run, so that they compile the same program.
     code = zlib.crc32(repr(site).encode()) >> 2 | 1 << 30
     _SITES[code] = site
@@ -137,11 +136,11 @@ def worst(*faults: Array | None) -> Array | None:
     return fault_of(code, functools.reduce(jnp.maximum, (x.max(initial=_NO_VALUE) for x in values)))
 
 
-def with_faults(fn: Callable[[], T], after_name: str = "") -> tuple[T, Array | None]:
+def with_faults(fn: Callable[[], T]) -> tuple[T, Array | None]:
     """`fn()`, which gives a pytree of arrays, and its fault, or `None` if it checks nothing."""
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return fn(), None
-    with _collecting(after_name or _collecting.value or ""):
+    with _collecting(True):
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
     results, fault = _run(traced)
     return jax.tree.unflatten(jax.tree.structure(shapes), results), fault

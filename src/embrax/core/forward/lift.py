@@ -139,13 +139,10 @@ def remat(fun: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return lifted
 
 
-def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`jax.vjp`, for a gradient inside a loss. `fun` draws keys and updates buffers as usual.
-
-    >>> output, pull_back = vjp(jnp.square, jnp.array(3.0))
-    >>> float(pull_back(jnp.ones_like(output))[0])
-    6.0
-    """
+def differentiate(
+    transform: Callable[..., Any], fun: Callable[..., Any], *operands: Any, has_aux: bool
+) -> tuple[Any, ...]:
+    """`transform(fun, *operands, has_aux=has_aux)`, for one that gives its `aux` last."""
     lift = _Lift()
 
     def body(*primals: Any) -> tuple[Any, tuple[Any, Writes]]:
@@ -158,10 +155,31 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
         output, aux = result if has_aux else (result, None)
         return output, (aux, writes)
 
-    differentiate: Any = jax.vjp
-    output, pull_back, (aux, writes) = differentiate(body, *primals, has_aux=True)
+    *results, (aux, writes) = transform(body, *operands, has_aux=True)
     lift.commit(writes)
-    return (output, pull_back, aux) if has_aux else (output, pull_back)
+    return (*results, aux) if has_aux else tuple(results)
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`jax.vjp`, for a gradient inside a loss. `fun` draws keys and updates buffers as usual.
+
+    >>> output, pull_back = vjp(jnp.square, jnp.array(3.0))
+    >>> float(pull_back(jnp.ones_like(output))[0])
+    6.0
+    """
+    return differentiate(jax.vjp, fun, *primals, has_aux=has_aux)
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`jax.jvp`, for a derivative inside a loss. `fun` draws keys and updates buffers as usual.
+
+    >>> output, slope = jvp(jnp.square, (3.0,), (1.0,))
+    >>> float(slope)
+    6.0
+    """
+    return differentiate(jax.jvp, fun, primals, tangents, has_aux=has_aux)
 
 
 def scan(

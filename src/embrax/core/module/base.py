@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import jax
 from jax import Array
 
-from embrax.core.edit.summary import render
+from embrax.core.debug.display import render, render_for_notebook, render_for_treescope
 from embrax.core.errors import ConfigError, EmbraxError, FrozenError
 from embrax.core.forward.blame import locating
 from embrax.core.lazy import Placeholder
@@ -235,6 +235,13 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def __repr__(self) -> str:
         return render(self) if "_layout" in self.__dict__ else f"{type(self).__name__}(...)"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """What a notebook shows in place of the `repr`, if anything."""
+        return render_for_notebook(self)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return render_for_treescope(self, path)
 
     if not TYPE_CHECKING:  # A visible __setattr__ would let type checkers accept any name.
 

@@ -7,12 +7,13 @@ import inspect
 import itertools
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from embrax.core.errors import ConfigError
+from embrax.core.paths import is_under
 from embrax.interop.runtime.program import Slot
 from embrax.interop.runtime.trees import as_nest, from_nest
 
@@ -22,7 +23,10 @@ _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class Call(NamedTuple):
-    """A call of a layer. In `arguments`, a `Slot` holds the number of one of the node's tensors."""
+    """A call of a layer. In `arguments`, a `Slot` holds the number of one of the node's tensors.
+
+    For the end of any other submodule's call, `arguments` is its output.
+    """
 
     path: str
     layer: Any
@@ -85,6 +89,9 @@ _numbers = itertools.count()
 _library = torch.library.Library("embrax", "DEF")
 _library.define("layer(Tensor[] inputs, int call) -> Tensor[]")
 
+_library.define("output(Tensor[] outputs, int call) -> ()")
+torch.library.register_fake("embrax::output", lambda outputs, call: None, lib=_library)
+
 
 @torch.library.register_fake("embrax::layer", lib=_library)  # type: ignore[untyped-decorator]
 def _layer_shapes(inputs: Any, call: int) -> Any:
@@ -116,6 +123,22 @@ def _as_one_node(path: str, layer: Any, calls: dict[int, Call]) -> Callable[...,
     if is_in_place:
         layer.inplace = False
     return forward
+
+
+def _marking_output(path: str, calls: dict[int, Call]) -> Callable[..., None]:
+    """A hook that leaves a submodule's output in the graph, where `ex.capture` finds it."""
+
+    def hook(module: Any, args: Any, output: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            plain = from_nest(
+                as_nest(output, lambda x: x), lambda x: x if torch.is_tensor(x) else None
+            )
+            nest, tensors, _ = with_slots(plain)
+            if tensors:
+                calls[number := next(_numbers)] = Call(path, module, nest)
+                torch.ops.embrax.output(tensors, number)
+
+    return hook
 
 
 class _Intricate(Exception):
@@ -217,7 +240,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 def export(
     module: Any,
-    layers: Iterable[str],
+    layers: Sequence[str],
     arguments: Any,
     tensors: Sequence[Any],
     free_axes: int | None,
@@ -231,6 +254,9 @@ def export(
     for path in layers:
         if "forward" not in vars(layer := module.get_submodule(path)):
             layer.forward = _as_one_node(path, layer, calls)
+    for path, part in module.named_modules():
+        if path and not any(is_under(path, layer) for layer in layers):
+            part.register_forward_hook(_marking_output(path, calls))
     flat = _Flat(module, arguments)
     flat.found = found.append
     axes = ([i for i, size in enumerate(x.shape[:free_axes]) if size > 1] for x in tensors)
@@ -246,7 +272,7 @@ def export(
         raise _explained(error, module) from error
     finally:
         for number in calls:
-            del _calls[number]
+            _calls.pop(number, None)
             _results.pop(number, None)
     return program, calls, found[-1]
 

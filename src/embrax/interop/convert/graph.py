@@ -171,6 +171,9 @@ class _Translation:
             given = _with(arguments, operand(node.args[0])).items
             slot = self.emit(node.name, "layer", path, *given)
             return _own(slot if self.has_gradient else self.emit(node.name, "stop", slot))
+        if str(target) == "embrax.output.default":
+            path, _, output = self.calls[node.args[1]]
+            return _own(self.emit(node.name, "output", path, _with(output, operand(node.args[0]))))
         if hasattr(target, "overloadpacket"):
             return self.operation(node, held, operand)
         inputs = operand([x for x in node.all_input_nodes if x.op != "get_attr"])

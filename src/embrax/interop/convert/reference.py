@@ -151,7 +151,7 @@ class Replay(torch.fx.Interpreter):  # type: ignore[misc]
         if name == "wrap_with_autocast":
             with torch.autocast(*args[:4]):
                 return args[4](*args[5:])
-        is_check = name.startswith(("aten._assert", "aten.sym_constrain"))
+        is_check = name.startswith(("aten._assert", "aten.sym_constrain", "embrax.output"))
         return None if is_check else target(*args, **kwargs)
 
 

@@ -34,6 +34,9 @@ class Submodule(Module):
     _parts: Mapping[str, Any]
     _torch_class: str
 
+    def _class_name(self) -> str:
+        return self._torch_class
+
     def __getitem__(self, key: str | int) -> Any:
         for field in reversed(self._inline):
             if str(key) in (held := getattr(self, field)):

@@ -13,8 +13,10 @@ import numpy as np
 import embrax.interop.rules  # noqa: F401
 from embrax.core.errors import ConfigError, EmbraxError
 from embrax.core.forward.lift import cond
+from embrax.core.forward.naming import is_following, note_shapes, part_scope
 from embrax.core.forward.scope import next_key, update_buffer
-from embrax.core.node import Node, rebuild, with_layout
+from embrax.core.forward.taps import has_tap, tapped
+from embrax.core.node import Node, modules, rebuild, with_layout
 from embrax.core.numerics.precision import autocast
 from embrax.core.paths import join
 from embrax.interop.runtime import sizes
@@ -81,6 +83,8 @@ def needed(instructions: Sequence[Instruction], result: Any, has_effects: bool =
         ):
             wanted.update(slots_in((instruction.args, instruction.named)))
             kept.append(instruction)
+        elif has_effects and instruction.operator == "output":  # It makes nothing else needed.
+            kept.append(instruction)
     return Block(tuple(reversed(kept)), result)
 
 
@@ -139,6 +143,8 @@ class Run:
 
     def execute(self, step: Instruction, first: Any = None) -> Any:
         """`first` stands in for the first argument."""
+        if step.operator == "output":
+            return self._output(*step.args)
         keeps_wide = "." in step.operator or step.operator in ("stop", "write", "python")
         given = () if first is None else (first,)
         args = *given, *self.resolve(step.args[len(given) :], keeps_wide)
@@ -149,7 +155,7 @@ class Run:
             raise ConfigError("there is no rule for it. Run its ex.torch_rule in this process too.")
         if rule.is_random:
             named["rng"] = lambda: next_key(self.modules[""])
-        with jax.named_scope(step.scope or "graph"):
+        with part_scope(step.scope, "graph"):
             return call_exactly(step.operator, rule.function, args, named, step.is_int32)
 
     def module(self, path: str) -> Any:
@@ -195,6 +201,25 @@ class Run:
         if self.modes and isinstance(layer, Node):
             layer = rebuild(self.module(path), on_module=set_mode)
         return tuple(named_leaves((layer(*args, **kwargs),)).values())
+
+    @functools.cached_property
+    def _tapped(self) -> dict[str, Node]:
+        return {path: x for path, x in modules(self.modules[""]) if has_tap(x)}
+
+    def _output(self, path: str, slots: Nest | Slot) -> None:
+        """A submodule's call ends here. What the model never uses of its output is `None`."""
+        if not is_following() and path not in self._tapped:
+            return
+        before = {x: narrowed(self.values[x]) for x in slots_in(slots) if x in self.values}
+        output = from_nest(slots, lambda slot: slot and before.get(slot.name))
+        note_shapes(output, path)
+        if path in self._tapped:
+            names = from_nest(
+                slots, lambda slot: slot.name if slot and slot.name in before else None
+            )
+            after = jax.tree.leaves(tapped(self._tapped[path], output))
+            pairs = zip(jax.tree.leaves(names), after, strict=True)
+            self.values |= {name: x for name, x in pairs if x is not before[name]}
 
     def _python(self, name: str, *args: Any) -> Any:
         like = {"mod": "remainder", "floordiv": "floor_divide", "truediv": "div"}.get(name, name)
