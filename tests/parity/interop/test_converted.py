@@ -103,7 +103,7 @@ def test_training_mode_draws_keys_and_updates_buffers(tagger):
 )
 def test_it_trains_as_on_one_device(tagger, options):
     def trained(**options):
-        state = ex.TrainState.create(tagger[0].eval(), optax.sgd(0.1), KEY)
+        state = ex.TrainState.create(tagger[0].eval(), optax.sgd(0.1), KEY, training=False)
         return ex.params(ex.make_train_step(loss_fn, **options)(state, IDS)[0].model)
 
     ours = trained(**options)
