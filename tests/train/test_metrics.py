@@ -116,3 +116,75 @@ def test_a_mean_of_vectors_is_one_number():
         lambda x: {"mean": ex.Mean(x.sum(0), jnp.full(2, len(x)))}, (LOGITS[:, :, 0],)
     )
     assert found == pytest.approx({"mean": LOGITS[:, :, 0].mean()})
+
+
+MAPS = RNG.normal(size=(6, 3, 4, 3)).astype(np.float32)  # The last axis could be the classes too.
+PIXELS = np.where(RNG.random((6, 4, 3)) < 0.2, -100, RNG.integers(0, 3, (6, 4, 3)))
+SOFT = np.moveaxis(RNG.dirichlet(np.ones(3), (6, 4, 3)), -1, 1).astype(np.float32)
+FORMS = {
+    "maps": (MAPS, PIXELS),
+    "bytes": (MAPS, (PIXELS % 3).astype(np.uint8)),
+    "probabilities": (MAPS, SOFT),
+    "one example": (MAPS[0, :, 0, 0], 2),
+    "one example with a list": (MAPS[0, :, 0, 0], [1]),
+    "one example with probabilities": (MAPS[0, :, 0, 0], SOFT[0, :, 0, 0]),
+    "whole logits": ([[1, 2, 0], [3, 2, 0]], [1, 2]),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("form", FORMS)
+def test_metrics_take_what_cross_entropy_takes(form):
+    logits, target = FORMS[form]
+    names = "perplexity", "accuracy", "f1", "precision", "recall"
+    found = jax.jit(
+        lambda: (
+            {name: getattr(ex.metrics, name)(logits, target, axis=1).value for name in names}
+            | {"top 2": ex.metrics.top_k_accuracy(logits, target, 2, axis=1).value}
+            | {"loss": nn.functional.cross_entropy(logits, target)}
+        )
+    )()
+    axis = min(np.ndim(logits) - 1, 1)
+    labels = np.ravel(np.argmax(target, axis) if "probabilities" in form else target)
+    scores, labels = np.moveaxis(logits, axis, -1).reshape(-1, 3)[labels >= 0], labels[labels >= 0]
+    expected = {
+        name: getattr(reference, x)(labels, scores.argmax(1), average="macro", zero_division=0)
+        for name, x in SCORES.items()
+    }
+    expected["accuracy"] = reference.accuracy_score(labels, scores.argmax(1))
+    expected["top 2"] = reference.top_k_accuracy_score(labels, scores, k=2, labels=range(3))
+    expected["perplexity"] = np.exp(found.pop("loss"))
+    assert jax.tree.map(float, found) == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_hot_maps_score_as_their_labels_do_over_batches_and_devices():
+    def metric_fn(chances, labels, one_hot):
+        return {
+            "auc": ex.metrics.auc(chances, labels, axis=1),
+            "columns": ex.metrics.auc(chances, one_hot, axis=1),
+            "accuracy": ex.metrics.accuracy(chances, one_hot, axis=1),
+        }
+
+    one_hot = np.moveaxis(PIXELS[..., None] == np.arange(3), -1, 1).astype(np.float32)
+    found = evaluated(metric_fn, (SOFT, PIXELS, one_hot), ex.Synchronous(devices=4))
+    chances, truths = (np.moveaxis(x, 1, -1).reshape(-1, 3) for x in (SOFT, one_hot))
+    labels = PIXELS.ravel()
+    expected = {
+        "auc": reference.roc_auc_score(truths[labels >= 0], chances[labels >= 0]),
+        "columns": reference.roc_auc_score(truths, chances),
+        "accuracy": (chances.argmax(1) == labels)[labels >= 0].mean(),
+    }
+    assert found == pytest.approx(expected)
+
+
+def test_a_wrong_axis_or_target_is_an_error_that_names_the_fix():
+    for metric in (ex.metrics.accuracy, ex.metrics.auc):
+        with pytest.raises(ex.ShapeError, match="pass axis=1"):
+            metric(MAPS, PIXELS)
+        with pytest.raises(ex.ConfigError, match=r"axis must be one of -4, .* 3, but got 4"):
+            metric(MAPS, PIXELS, axis=4)
+    with pytest.raises(ex.ShapeError, match="must hold probabilities, but it holds -"):
+        ex.metrics.accuracy(SOFT, MAPS, axis=1)
+    with pytest.raises(ex.ShapeError, match=r"whole labels, but got 0\.\d"):
+        ex.metrics.auc(MAPS, SOFT, axis=1)
+    assert np.isnan(float(ex.metrics.accuracy(MAPS, SOFT * np.nan, axis=1)))
