@@ -10,14 +10,18 @@ import jax
 import numpy as np
 
 from embrax.core.arrays import is_array
+from embrax.core.edit.edit import set_frozen, unfreeze
 from embrax.core.errors import ConfigError
+from embrax.core.node import leaves
 from embrax.core.paths import join
 from embrax.core.processes import exchange
 from embrax.data.feed import Feed
 from embrax.records.formats.safetensors import MODEL_PREFIX
+from embrax.records.source import Source
 from embrax.train.checkpoint.folder import CheckpointFolder
 from embrax.train.checkpoint.restore import restore
 from embrax.train.checkpoint.tensors import EXTRA, FitNotes, contents_of, prefix_of
+from embrax.train.checkpoint.upgrade import header_of
 from embrax.train.fit.callbacks.base import hand_back, peek
 from embrax.train.fit.history import curves_as_arrays, load_curves
 from embrax.train.fit.identity import Identity, differences, hyperparams_of, start_of
@@ -45,6 +49,7 @@ class Checkpoints:
         kinds = [type(callback).__name__ for callback in callbacks]
         self._callbacks = {f"{k}#{kinds[:i].count(k)}": callbacks[i] for i, k in enumerate(kinds)}
         self._saved: Any = None
+        self._first_frozen = _frozen_paths(peek(self._run))
         self.is_unchecked = False
         """Whether the checkpoint that was resumed had nothing to tell its run by."""
 
@@ -80,6 +85,8 @@ class Checkpoints:
             "identity": self.identity,
             "first_steps": self.first_steps.current(),
         }
+        if (frozen := _frozen_paths(peek(run))) != self._first_frozen:
+            values["frozen"] = {"first": self._first_frozen, "now": frozen}
         notes = FitNotes(values, arrays, sets)
         contents = contents_of(for_evaluation(peek(run)), self.feed.loader, notes, self.save_frozen)
         self.folder.save(
@@ -87,10 +94,19 @@ class Checkpoints:
         )
         self._saved = self._moment()
 
+    def _restore(self, source: Source) -> tuple[Any, Any, FitNotes]:
+        """The run may have frozen or unfrozen arrays on its way, and then has other moments."""
+        states, notes = peek(self._run), (header_of(source) or {}).get("extra", {})
+        if frozen := notes.get("frozen"):
+            if _frozen_paths(states) == frozen["first"]:
+                states = map_named(functools.partial(_with_frozen, frozen["now"]), states)
+            self._first_frozen = frozen["first"]
+        return restore(source, states)
+
     def resume(self, anyway: bool) -> bool:
         """Makes the run that of the newest checkpoint, if there is one, and it is the same run."""
         run, journal, feed, given = self._run, self.journal, self.feed, peek(self._run)
-        if not (found := self.folder.read_newest(functools.partial(restore, states=given))):
+        if not (found := self.folder.read_newest(self._restore)):
             return False
         states, place, (values, arrays, _) = found
         changed = self._differences(values, states, place, anyway)
@@ -171,6 +187,17 @@ class Checkpoints:
             "For a new run, use another checkpoint_dir. To go on from that run's checkpoint with "
             'these changes, pass resume="anyway".'
         )
+
+
+def _frozen_paths(states: Any) -> dict[str, list[str]]:
+    outlines = {name: state.structure.outline for name, state in states_of(states).items()}
+    return {name: [x.path for x in leaves(model) if x.frozen] for name, model in outlines.items()}
+
+
+def _with_frozen(paths: dict[str, list[str]], name: str, item: Any) -> Any:
+    if not isinstance(item, TrainState):
+        return item
+    return item.replace(model=set_frozen(unfreeze(item.module()), set(paths[name]), True))
 
 
 def _with_new_hyperparams(given: Any, changed: Any, name: str, item: Any) -> Any:
