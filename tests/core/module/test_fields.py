@@ -14,7 +14,7 @@ from jax.experimental import sparse
 
 import embrax as ex
 from embrax import nn
-from tests.support import KEY, Weight, assert_close
+from tests.support import KEY, Weight, assert_close, new_state
 
 X = jnp.array([1.0, 2.0])
 
@@ -144,6 +144,35 @@ def test_a_sparse_parameter_saves_its_indices_and_trains_its_values(tmp_path):
     assert_close(model.item.todense(), dense)
     assert_close(dict(ex.grad(lambda m: (m.item @ X).sum())(model)), {"item.0": X[::-1]})
     assert not ex.to_record(Constant(model.item))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["safetensors", "orbax"])
+@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR])
+def test_sparse_matrices_train_as_masked_dense_ones_across_a_checkpoint(kind, format, tmp_path):
+    dense = jnp.eye(4) + 2 * jnp.eye(4)[::-1]
+    x = np.arange(32, dtype=np.float32).reshape(8, 4) / 32
+
+    def error(first, second, third, x):
+        return ((third @ (second @ (first @ x.T))) ** 2).mean() / 100
+
+    def loss_fn(model, x):
+        return error(*(layer.item for layer in model), x)
+
+    model = nn.ModuleList([cls(kind.fromdense(dense)) for cls in (Trained, Saved, Constant)])
+    options = {"checkpoint_dir": tmp_path, "checkpoint_format": format, "progress": False}
+    for epochs, strategy in [(1, None), (2, ex.Sharded(4))]:
+        result = ex.fit(new_state(model), loss_fn, [x], epochs, strategy=strategy, **options)
+    expected = dense
+    for _ in range(2):
+        expected -= 0.1 * (dense != 0) * jax.grad(error)(expected, dense, dense, x)
+    assert_close([layer.item.todense() for layer in result.state.model], [expected, dense, dense])
+
+
+@pytest.mark.parametrize("holder", [Trained, Saved])
+def test_a_scipy_matrix_is_refused_by_field(holder):
+    with pytest.raises(ex.ConfigError, match=rf"{holder.__name__}\.item.*csr_matrix"):
+        holder(scipy.sparse.csr_matrix(np.eye(2)))
 
 
 def test_a_foreign_layer_that_changes_itself_must_say_so():
