@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import embrax as ex
+from tests.support import Weight, new_state
 
 X = np.arange(22.0).reshape(11, 2)
 
@@ -166,11 +167,83 @@ def test_workers_do_not_move_each_other_in_a_file_that_the_dataset_holds_open(tm
         assert rows(ex.DataLoader(Indexed(read), 1, workers=3)) == [[i] for i in range(11)]
 
 
+def train(loader, loss_fn=lambda model, x: (model(x) ** 2).mean() / 100, **options):
+    return ex.fit(new_state(Weight(jnp.ones(2))), loss_fn, loader, progress=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("act", "workers", "error", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), 2, ex.EmbraxError, "died at sample 5"),
+        (lambda: {}["key"], 2, KeyError, "transformed sample 5"),
+        (lambda: {}["key"], 0, KeyError, "transformed sample 5"),
+    ],
+)
+def test_fit_names_the_sample_that_failed_and_keeps_the_steps_before(act, workers, error, message):
+    loader = ex.DataLoader(X, 2, transform=at_sample_five(act), workers=workers)
+    with pytest.raises(error, match=message) as caught:
+        train(loader, epochs=2)
+    # The traceback still holds the pass, so only fit itself can have ended it.
+    assert not multiprocessing.active_children()
+    assert not [x for x in threading.enumerate() if x.name.startswith("embrax")]
+    expected = np.prod([1 - (x**2).sum(0) / 2000 for x in (X[:2], X[2:4])], 0)
+    np.testing.assert_allclose(caught.value.state.model.w, expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_fit_names_a_sample_that_fails_in_validation(tmp_path):
+    good = ex.DataLoader(X, 2, transform=jitter, workers=2)
+    bad = ex.DataLoader(X, 2, transform=at_sample_five(lambda: os._exit(3)), workers=2)
+    with pytest.raises(ex.EmbraxError, match="died at sample 5") as caught:
+        train(good, steps=9, validation=bad, validate_every=2, checkpoint_dir=tmp_path)
+    assert (caught.value.state.step, multiprocessing.active_children()) == (2, [])
+
+
+@pytest.mark.slow
+def test_fit_ends_the_workers_when_it_stops_in_mid_epoch():
+    loader = ex.DataLoader(X, 1, transform=at_sample_five(lambda: time.sleep(1000)), workers=2)
+    assert train(loader, steps=2).steps == 2
+    assert not multiprocessing.active_children()
+    loader.set_epoch(1)
+    with pytest.raises(ex.NonFiniteError) as caught:
+        train(loader, lambda model, x: model(x).mean() * np.nan, steps=3)
+    assert (caught.value.state.step, multiprocessing.active_children()) == (0, [])
+
+
+@pytest.mark.slow
+def test_a_repeated_ctrl_c_ends_a_fit_that_waits_for_a_stuck_worker():
+    has_stepped = multiprocessing.Event()
+
+    class Tell(ex.callbacks.Callback):
+        def on_step(self, run):
+            if run.step == 2:
+                has_stepped.set()
+
+    def hang():
+        has_stepped.wait()
+        time.sleep(1)
+        for pause in (0.5, 60):
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(pause)
+
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(
+            ex.DataLoader(X, 2, transform=at_sample_five(hang), workers=2),
+            epochs=1,
+            callbacks=[Tell()],
+        )
+    assert time.monotonic() - began < 60
+    assert caught.value.state.step == 2
+    assert not multiprocessing.active_children()
+
+
 KILLED = """
 import os, signal, sys, jax, numpy as np, optax, embrax as ex
 folder, workers, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 class Kill(ex.callbacks.Callback):
     def on_step(self, run):
+        self.first = getattr(self, "first", run.step)
         if run.step == last:
             os.kill(os.getpid(), signal.SIGKILL)
 def train(workers, **options):
@@ -180,8 +253,8 @@ def train(workers, **options):
                            transform=lambda x, rng: x + rng.normal(size=2))
     loss = lambda model, x: (model(x) ** 2).mean()
     return ex.fit(state, loss, loader, epochs=3, progress=False, **options).state.model.weight
-weight = train(workers, checkpoint_dir=folder, checkpoint_every=1, callbacks=[Kill()])
-print(weight.tobytes() == train(0).tobytes())
+weight = train(workers, checkpoint_dir=folder, checkpoint_every=1, callbacks=[kill := Kill()])
+print(weight.tobytes() == train(0).tobytes(), 7 < kill.first <= 10)  # An epoch has 6 steps.
 """
 
 
@@ -195,4 +268,4 @@ def test_an_augmented_run_that_is_killed_resumes_to_the_same_bits_with_other_wor
     assert run(2, 10).returncode == -signal.SIGKILL
     assert any(tmp_path.glob("step-*"))
     resumed = run(3, 0)
-    assert (resumed.stdout, resumed.stderr) == ("True\n", "")
+    assert (resumed.stdout, resumed.stderr) == ("True True\n", "")

@@ -1,3 +1,6 @@
+import itertools
+import threading
+
 import grain
 import jax
 import jax.numpy as jnp
@@ -161,7 +164,7 @@ def test_workers_send_rows_of_tensors_and_not_the_whole_tensor():
 @pytest.mark.parametrize("stop", [2, 4])
 def test_a_grain_pipeline_trains_with_fit_and_resumes(tmp_path, stop):
     def pipeline():
-        samples = grain.MapDataset.range(12).seed(0).shuffle().repeat(2)
+        samples = grain.MapDataset.range(12).seed(0).shuffle().repeat()
         noisy = samples.random_map(lambda i, rng: (rng.random(1, np.float32), i))
         return noisy.batch(3).to_iter_dataset(grain.ReadOptions(2, 2))
 
@@ -169,12 +172,17 @@ def test_a_grain_pipeline_trains_with_fit_and_resumes(tmp_path, stop):
         return model(batch[0]).mean(), {"bits": ex.Sum((2 ** batch[1]).sum())}
 
     state = new_state(ex.nn.Linear(1, 1).init(KEY))
+    threads = set(threading.enumerate())
     for steps in (stop, 8):
         result = ex.fit(
             state, loss_fn, pipeline(), steps=steps, checkpoint_dir=tmp_path, progress=False
         )
-    assert list(result.history["bits"]) == [(2**ids).sum() for _, ids in pipeline()]
-    weight = state.model.weight - 0.1 * sum(x.mean() for x, _ in pipeline())
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()
+    batches = list(itertools.islice(pipeline(), 8))
+    assert list(result.history["bits"]) == [(2**ids).sum() for _, ids in batches]
+    weight = state.model.weight - 0.1 * sum(x.mean() for x, _ in batches)
     np.testing.assert_allclose(result.state.model.weight, weight, atol=1e-6)
 
 
