@@ -20,7 +20,9 @@ from embrax.train.structure import Structure
 
 _REFUSED = {
     "DifferentiallyPrivateAggregateState": "takes a gradient for each example, and a step has only "
-    "their mean. Call it in a loop of your own, on jax.vmap(ex.grad(loss), (None, 0))",
+    "their mean. Give the state a plain optimiser, and fit a train_step that passes "
+    "jax.vmap(ex.grad(loss), (None, 0)) through optax.contrib.differentially_private_aggregate "
+    "to state.apply_gradients, as in the recipe for private training in docs/recipes.md",
     "LookaheadState": "keeps two copies of the parameters. Call it in a loop of your own, on "
     "optax.LookaheadParams.init_synced(ex.trainable(model))",
 }
