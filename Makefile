@@ -8,7 +8,7 @@ NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
 # pip compiles nothing, since most of what it installs is never imported. Python caches the rest.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint parity compile test-device bench bench-gpu
+.PHONY: demo docs test test-all lint parity compile test-device bench bench-gpu
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-plot
@@ -25,6 +25,9 @@ lint: $(VENV)/.with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	MYPYPATH=src $(BIN)/mypy tests/typing/program.py
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 parity: $(VENV)/vision
 	$(PYTEST) tests/parity $(ARGS)

@@ -10,7 +10,7 @@ import embrax as ex
 from embrax import nn
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs: hub -->\n+)?```python\n(.*?)```", re.DOTALL)
 
 
@@ -62,7 +62,8 @@ def test_links_lead_to_files_and_headings_that_exist():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            text = target.read_text().lower() if anchor else ""
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
             assert not anchor or anchor in slugs, f"{page.name}: {name}#{anchor}"
 

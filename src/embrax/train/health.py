@@ -21,6 +21,7 @@ from embrax.core.errors import EmbraxError, NonFiniteError
 from embrax.core.forward.faults import NOT_FINITE, error_of, fault_of, is_error, worst
 
 HEALTHY = np.zeros(3, np.int32)
+HAS_STATE = "The last good state is this exception's .state."
 _MOST_UNREAD = 64
 _LAG_OF_PROCESSES = 8
 
@@ -85,18 +86,17 @@ def drop_good(unread: tuple[Unread, ...], waits: bool) -> tuple[tuple[Unread, ..
 
 def error_in(failed: Unread, state: Any) -> EmbraxError:
     """The error of a step, with `state`, which that step was given and did not change."""
-    status, kept = np.asarray(failed.status), "The last good state is this exception's .state."
-    step = int(np.min(state.step)) + 1
+    status, step = np.asarray(failed.status), int(np.min(state.step)) + 1
     if status[0] == NOT_FINITE:
         others = f", nor in the {status[2] - 1} before it" * int(status[2] > 1)
         error: EmbraxError = NonFiniteError(
             f"The loss, the gradient or the update was not finite in step {step}{others}. "
             f"{failed.explain(state)} Check the data, or lower the learning rate. To pass over up "
-            f"to n such steps in a row, give max_skipped=n. {kept}"
+            f"to n such steps in a row, give max_skipped=n. {HAS_STATE}"
         )
     else:
         error = error_of(status)
-        error.add_note(f"That was in step {step}. {kept}")
+        error.args = (f"{error} That was in step {step}. {HAS_STATE}",)
     error.state = state
     return error
 

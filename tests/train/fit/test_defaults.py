@@ -48,8 +48,6 @@ def saved_weights(folder):
 )
 @pytest.mark.parametrize("step", [3, 6])
 def test_an_interrupted_run_is_saved_and_does_not_return(tmp_path, interrupt, error, step):
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As in a shell's background job.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
     options = {"epochs": 3, "validation": ONES, "checkpoint_dir": tmp_path}
     with pytest.raises(error) as caught:
         fit(callbacks=[at_step(step, interrupt)], **options)

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +103,14 @@ def test_other_devices_are_the_same_run(tmp_path, strategy):
     run(tmp_path, 2)
     assert run(tmp_path, 4, strategy=strategy).steps == 4
     assert run(tmp_path, 5).steps == 5
+
+
+def test_a_run_that_another_jax_began_is_the_same_run(tmp_path):
+    """`run(folder, 2)` wrote that checkpoint with JAX 0.10.2."""
+    shutil.copytree(Path(__file__).with_name("jax-0.10"), folder := tmp_path / "run")
+    with pytest.raises(ex.ConfigError, match="the loss"):
+        run(folder, 3, smoothing=0.1)
+    assert_close(run(folder, 3).state.model, run(None, 3).state.model)
 
 
 def small(folder, steps, state=None, loss=classify, loader=None, **options):

@@ -53,7 +53,8 @@ def test_every_optimiser_gives_what_it_gives_leaf_by_leaf(name):
         expected = by_leaf(*expected)
     state, _ = run_steps(ex.make_train_step(regress), new_state(MODEL, optimizer), [batch] * 3)
     assert len(state.packed.variables.weights) == 2
-    assert jax.tree.structure(state.opt_state) == jax.tree.structure(expected[1])
+    plain = jax.tree.map(lambda x: x, state.opt_state)  # Injected values are held read-only.
+    assert jax.tree.structure(plain) == jax.tree.structure(expected[1])
     actual = ex.trainable(state.model), state.opt_state
     assert_close(*optax.tree.unwrap_random_key_data((actual, expected)))
 

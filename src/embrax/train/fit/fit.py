@@ -197,11 +197,9 @@ def fit(
             f"The loader is a one-shot iterator, which would run dry in the second of {epochs} "
             "epochs. Pass something that can be iterated again, such as a list."
         )
-    validate = (
-        None
-        if validation is None
-        else validator(validation, loss_fn, metric_fn, strategy, half, extra)
-    )
+    validate = None
+    if validation is not None:
+        validate = validator(validation, loss_fn, metric_fn, strategy, half, extra)
     if compilation_cache is not None:
         use_compilation_cache(compilation_cache)
 
@@ -215,17 +213,13 @@ def fit(
             stack.enter_context(folder.opened())
             rule = strategy.rule if strategy else ONE_DEVICE_RULE
             options = {"accumulate": accumulate, "autocast": half, "strategy": rule}
-            identity = identity_of(
-                state, extra, options, {"training": loader, "validation": validation}
-            )
-            is_rounded = half is not None or any(
-                is_half(x) for each in states.values() for x in each.structure.arrays.values()
-            )
+            data = {"training": loader, "validation": validation}
+            identity = identity_of(state, extra, options, data)
+            arrays = (x for each in states.values() for x in each.structure.arrays.values())
+            is_rounded = half is not None or any(map(is_half, arrays))
             watched, layout = train_step or loss_fn, _layout(strategy, train_step is not None)
             first_steps = FirstSteps(step, watched, extra, settings.max_skipped, layout, is_rounded)
-            checkpoints = Checkpoints(
-                folder, journal, feed, identity, first_steps, bool(save_frozen)
-            )
+            checkpoints = Checkpoints(folder, journal, feed, identity, first_steps, save_frozen)
         given_step = run.step
         is_resumed = checkpoints is not None and checkpoints.resume(anyway)
         if not is_resumed or (anyway and initial_epoch is not None and run.step == given_step):
@@ -243,11 +237,9 @@ def fit(
         for callback in callbacks:
             callback.on_start(run)
             stack.callback(callback.on_end, run)
-        total = (
-            steps
-            if epochs is None
-            else feed.length and first + (epochs - feed.epoch) * feed.length - feed.batch
-        )
+        total = steps
+        if epochs is not None and feed.length:
+            total = first + (epochs - feed.epoch) * feed.length - feed.batch
         journal.progress = stack.enter_context(contextlib.closing(Progress(progress, first, total)))
         try:
             reason = loop.train(is_resumed)

@@ -17,7 +17,7 @@ from embrax.train.fit.outcome import take_step
 from embrax.train.fit.saving import Checkpoints
 from embrax.train.fit.signals import Signals
 from embrax.train.fit.validation import Validate
-from embrax.train.health import Supervision
+from embrax.train.health import HAS_STATE, Supervision
 from embrax.train.states import first_non_finite, last_good, states_of
 
 _MANY_PROGRAMS, _MANY_WITH_PADDING = 5, 17
@@ -39,9 +39,8 @@ class Loop:
         self.run, self.settings, self.signals = self.journal.run, self.journal.settings, Signals()
         self._first_step, self._owes_checkpoint, self._must_stop = self.run.step, False, False
         self._next_poll, self._polled, self._validation_seconds = 0, (0.0, -1), math.inf
-        self._many_programs: float = (
-            _MANY_WITH_PADDING if is_padding(self.feed.loader) else _MANY_PROGRAMS
-        )
+        is_padded, self._is_finite = is_padding(self.feed.loader), True
+        self._many_programs: float = _MANY_WITH_PADDING if is_padded else _MANY_PROGRAMS
 
     def is_done(self) -> bool:
         if self.settings.steps is not None:
@@ -51,6 +50,7 @@ class Loop:
     def train(self, is_resumed: bool) -> str:
         """Runs to the end or to a signal, and gives the `stop_reason`."""
         run, feed, settings, first = self.run, self.feed, self.settings, self._first_step
+        owed = self.journal.memory.owed_reviews
         self._review()
         while not (self.is_done() or run.should_stop or self._is_signalled()):
             run.epoch, batch = feed.epoch, END
@@ -71,13 +71,11 @@ class Loop:
             if batch is not END:
                 self._step(batch)
                 self._owes_checkpoint |= self._is_multiple(settings.checkpoint_every)
-                self.journal.memory.owed_reviews += [False] * self._is_multiple(
-                    settings.validate_every
-                )
+                owed += [False] * self._is_multiple(settings.validate_every)
             if batch is END or feed.is_at_end:
                 feed.next_epoch()
                 self._owes_checkpoint |= settings.checkpoint_every is None
-                self.journal.memory.owed_reviews.append(True)
+                owed.append(True)
             self._review()
             # Where the run or a foreign loader's epoch is about to end, that review comes first.
             is_last = batch is not END and feed.batch == feed.length
@@ -88,16 +86,12 @@ class Loop:
                 if self.checkpoints:
                     self.checkpoints.folder.check(waits=False)
         if self.has_peers:
-            self.signals.number = max(
-                exchange("ending the training", self.signals.number, step_count=run.step)
-            )
+            numbers = exchange("ending the training", self.signals.number, step_count=run.step)
+            self.signals.number = max(numbers)
         self.journal.report()
         if run.step > first or is_resumed:
             if not self.signals.number:
-                self.journal.memory.owed_reviews += [
-                    feed.batch > 0 and feed.batch == feed.length,
-                    False,
-                ]
+                owed += [feed.batch > 0 and feed.batch == feed.length, False]
                 self._owes_checkpoint = True
                 self._review()
             self._save(is_last=True)
@@ -109,11 +103,8 @@ class Loop:
         return every is not None and self.run.step % every == 0
 
     def _step(self, batch: Any) -> None:
-        run, journal, recorder = (
-            self.run,
-            self.journal,
-            self.checkpoints and self.checkpoints.first_steps,
-        )
+        run, journal = self.run, self.journal
+        recorder = self.checkpoints and self.checkpoints.first_steps
         shares = self.feed.shares() if self.has_peers and run.step > self._first_step else None
         is_recorded = recorder and recorder.before_step(peek(run), batch, self.feed)
         supervision = Supervision(batch, shares, self.settings.max_skipped)
@@ -147,17 +138,14 @@ class Loop:
                 journal.report()
                 validates = self.validate and journal.is_ranked(owed[0])
                 # A validation that runs out of memory or time ends the process with no warning.
-                if (
-                    validates
-                    and self._validation_seconds > _LONG_VALIDATION_SECONDS
-                    and (self._owes_checkpoint or self.has_peers)
-                ):
+                is_risky = validates and self._validation_seconds > _LONG_VALIDATION_SECONDS
+                if is_risky and (self._owes_checkpoint or self.has_peers):
                     self._save(is_last=True, is_final=False)
                 with self._saving_on_failure():
-                    self._owes_checkpoint |= journal.review(
-                        owed[0], self._validated() if validates else None
-                    )
-            del owed[: not self._must_stop]
+                    validated = self._validated() if validates else None
+                    self._owes_checkpoint |= journal.review(owed[0], validated)
+            if not self._must_stop:
+                owed.pop(0)
 
     def _validated(self) -> dict[str, float]:
         assert self.validate is not None
@@ -217,6 +205,7 @@ class Loop:
     def _require_finite(self) -> None:
         """A step tries its update on one weight only, so another may have gone wrong."""
         if path := first_non_finite(peek(self.run)):
+            self._is_finite = False
             raise NonFiniteError(
                 f"By step {self.run.step} the optimiser has made {path} non-finite, from finite "
                 "gradients. Check its schedule and settings."
@@ -224,16 +213,17 @@ class Loop:
 
     def add_what_is_left(self, error: BaseException) -> None:
         """Gives whatever ends the run its last good states, and names its last checkpoint."""
+        state = last_good(peek(self.run)) if self._is_finite else None
         if isinstance(error, EmbraxError) or not hasattr(error, "state"):
-            error.state = last_good(peek(self.run))  # type: ignore[attr-defined]
-        note = "The last good state is this exception's .state."
+            error.state = state  # type: ignore[attr-defined]
+        notes = [] if state is None else [HAS_STATE]
         if self.checkpoints:
-            with contextlib.suppress(Exception):
-                self.has_peers or self.checkpoints.folder.check(waits=True)
-            note += (
-                f" Of the checkpoints, the last good one is {self.checkpoints.folder.last_good}."
-            )
+            if not self.has_peers:
+                with contextlib.suppress(Exception):  # The first error is the one to report.
+                    self.checkpoints.folder.check(waits=True)
+            if path := self.checkpoints.folder.last_good:
+                notes.append(f"Of the checkpoints, the last good one is {path}.")
         if isinstance(error, EmbraxError) and len(error.args) == 1:
-            error.args = (f"{str(error).removesuffix(' ' + note.partition(' Of')[0])} {note}",)
-        else:
-            error.add_note(note)
+            error.args = (" ".join([str(error).removesuffix(f" {HAS_STATE}"), *notes]),)
+        elif notes:
+            error.add_note(" ".join(notes))

@@ -89,9 +89,8 @@ class Checkpoints:
             values["frozen"] = {"first": self._first_frozen, "now": frozen}
         notes = FitNotes(values, arrays, sets)
         contents = contents_of(for_evaluation(peek(run)), self.feed.loader, notes, self.save_frozen)
-        self.folder.save(
-            run.step, contents, {memory.best_step or -1, *memory.earlier_bests}, is_final
-        )
+        spared = {memory.best_step or -1, *memory.earlier_bests}
+        self.folder.save(run.step, contents, spared, is_final)
         self._saved = self._moment()
 
     def _restore(self, source: Source) -> tuple[Any, Any, FitNotes]:
@@ -126,11 +125,8 @@ class Checkpoints:
         memory, scored_by = journal.memory, (LOSS, "the validation data", "the argument extra")
         run.has_new_scores = any(what.startswith(scored_by) for what in changed)
         is_reranked = run.has_new_scores or memory.ranked_by != ranked_by
-        if (is_reranked or anyway or self.is_unchecked) and memory.best_step not in (
-            None,
-            *memory.earlier_bests,
-        ):
-            memory.earlier_bests.append(memory.best_step)  # type: ignore[arg-type]
+        if memory.best_step is not None and (is_reranked or anyway or self.is_unchecked):
+            memory.earlier_bests = sorted({*memory.earlier_bests, memory.best_step})
         if is_reranked:
             memory.ranked_by, memory.best_score, memory.best_step = ranked_by, math.inf, None
         journal.epoch = EpochMetrics(values["epoch_so_far"], _under(arrays, "epoch."))
@@ -142,44 +138,36 @@ class Checkpoints:
         return True
 
     def _differences(self, values: Any, states: Any, place: Any, anyway: bool) -> dict[str, str]:
-        given, saved, loader = peek(self._run), values["identity"], self.feed.loader
-        self.is_unchecked, changed, is_its_own = saved is None, {}, False
+        saved, record = values["identity"], values.get("first_steps")
+        self.is_unchecked, is_its_own = saved is None, False
+        changed = {} if saved is None else differences(self.identity, saved)
         if saved is not None:
-            # A run may also be given the state that it ended with.
-            is_its_own = self._run.step == step_of(states)
-            changed = differences(
-                self.identity, saved | {"start": start_of(states)} if is_its_own else saved
-            )
-            self.identity |= {"start": saved["start"]} if is_its_own else {}
+            # A run may also be given the state that it ended with, and then cannot be replayed.
+            is_its_own = bool(changed) and self._run.step == step_of(states)
+            if is_its_own := exchange("resuming", is_its_own)[0]:
+                changed = differences(self.identity, saved | {"start": start_of(states)})
+                self.identity["start"] = saved["start"]
             self.identity["data"] = saved["data"] | self.identity["data"]
+        changed = _as_process_0_finds(changed | self._loader_difference(place))
+        if is_its_own or _LOADER in changed or not record:
+            self.first_steps.record = None if changed or anyway else record
+        elif anyway or not changed:
+            replayed = self.first_steps.compare(record, peek(self._run), self.feed)
+            return changed | replayed
+        return changed
+
+    def _loader_difference(self, place: Any) -> dict[str, str]:
+        if ((loader := self.feed.loader) is None) != (place is None):
+            return {_LOADER: f"{_LOADER}: only one of the two is an ex.DataLoader"}
         try:
-            if (loader is None) != (place is None):
-                raise ConfigError("only one of the two is an ex.DataLoader")
             if loader is not None:
                 loader.load_state_dict(place)
         except ConfigError as error:
-            changed[_LOADER] = f"{_LOADER}: " + " ".join(
-                str(error).rpartition("\n")[0].split() or [str(error)]
-            )
-        if is_other := exchange("resuming", bool(changed))[0]:  # Only process 0's data were saved.
-            listed = exchange(
-                "resuming",
-                [x[:200] for x in sorted(changed, key=lambda x: "weights" in x)[:_MOST_LISTED]],
-            )[0]
-            changed = dict(zip(listed, listed, strict=True)) if jax.process_index() else changed
-        else:
-            changed = {}
-        record = values.get("first_steps")
-        if is_its_own or _LOADER in changed or not record:
-            self.first_steps.record = None if is_other or anyway else record
-        elif anyway or not is_other:
-            found = self.first_steps.compare(record, given, self.feed)
-            changed |= {} if is_other else found
-        return changed
+            details = (x.strip() for x in str(error).splitlines() if x.startswith(" "))
+            return {_LOADER: f"{_LOADER}: {'; '.join(details)}"}
+        return {}
 
     def _another_run(self, changed: list[str]) -> ConfigError:
-        weights = [x for x in changed if x.startswith("the starting weights")]
-        changed = [x for x in changed if x not in weights] + weights
         more = [f"and {len(changed) - _MOST_LISTED} more"] * (len(changed) > _MOST_LISTED)
         lines = "".join(f"\n  {line}" for line in (*changed[:_MOST_LISTED], *more))
         return ConfigError(
@@ -198,6 +186,13 @@ def _with_frozen(paths: dict[str, list[str]], name: str, item: Any) -> Any:
     if not isinstance(item, TrainState):
         return item
     return item.replace(model=set_frozen(unfreeze(item.module()), set(paths[name]), True))
+
+
+def _as_process_0_finds(changed: dict[str, str]) -> dict[str, str]:
+    """Only its data were saved. The weights come last, since there may be many of them."""
+    names = sorted(changed, key=lambda what: what.startswith("the starting weights"))
+    theirs = exchange("resuming", [what[:200] for what in names[:_MOST_LISTED]])[0]
+    return {what: changed.get(what, what) for what in (theirs if jax.process_index() else names)}
 
 
 def _with_new_hyperparams(given: Any, changed: Any, name: str, item: Any) -> Any:

@@ -23,10 +23,8 @@ class Signals:
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = [
-            x for x in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(x) != signal.SIG_IGN
-        ]
-        before = {number: signal.signal(number, self._note) for number in numbers if is_main}
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
         finally:
