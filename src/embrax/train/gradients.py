@@ -20,7 +20,7 @@ from embrax.core.numerics.precision import autocast
 from embrax.kernels.loops import fast_scan
 from embrax.kernels.rewrite.replay import run_rewritten
 from embrax.train import parts
-from embrax.train.results import BareScalar, Scattered, as_result, call_loss, read_loss
+from embrax.train.results import Bare, Scattered, as_result, call_loss, read_loss
 from embrax.train.slices import Slopes, slopes_of, weighed
 from embrax.train.structure import Structure
 
@@ -191,13 +191,11 @@ class Objective:
             ) from error
 
     def whole_and_halves(self, weights: Any, buffers: Any, rows: Any) -> dict[str, Any]:
-        """For `parts.Trials`: each bare scalar on some rows, and as two slices would give it."""
+        """For `parts.Trials`: each bare result on some rows, and as two slices would give it."""
         marked = functools.partial(self.marked, weights, buffers, rows, self.key)
         traced, whole = jax.make_jaxpr(marked, return_shape=True)()
         named = {"loss": whole.loss, **whole.metrics}
-        if has_batch_statistics(traced) or not any(
-            isinstance(x, BareScalar) for x in named.values()
-        ):
+        if has_batch_statistics(traced) or not any(isinstance(x, Bare) for x in named.values()):
             return {}  # BatchNorm is meant to see one slice at a time.
         slopes = slopes_of(traced, parts.ROWS) if has_marked_losses(traced) else {}
 
@@ -209,9 +207,9 @@ class Objective:
         is_doubtful = parts.may_hide_a_masked_mean(traced)
         found = [{"loss": x.loss, **x.metrics} for x in both]
         return {
-            name: [*(x[name].total.sum() / parts.ROWS for x in found), is_doubtful]
+            name: [*(x[name].total.sum() / x[name].count.sum() for x in found), is_doubtful]
             for name in named
-            if isinstance(named[name], BareScalar)
+            if isinstance(named[name], Bare)
         }
 
 

@@ -157,7 +157,7 @@ def may_hide_a_masked_mean(traced: Any) -> bool:
 def not_an_average(name: str, combines: Combines, parts: str) -> ConfigError:
     what = "The loss" if name == "loss" else f"The metric {name!r}"
     return ConfigError(
-        f"{what} is a scalar that is {'the sum, and ' * (combines == 'added')}not the average of "
+        f"{what} is {'the sum, and ' * (combines == 'added')}not the average of "
         f"its values on parts of a batch, so {parts} would give a wrong result. Return "
         "ex.Mean(total, count) for a masked mean, and ex.Sum(values) for a sum or a count. For a "
         "loss that compares rows with each other, use one batch, and save memory with ex.chunked."

@@ -73,8 +73,14 @@ def read_loss(output: Any) -> dict[str, Any]:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class BareScalar(Mean):
-    """A scalar that does not say how its parts combine. `parts.py` checks that they average."""
+class Bare(Mean):
+    """A result that does not say how its parts combine. `parts.py` checks that they average."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class BareScalar(Bare):
+    """One that counts once for each row."""
 
 
 def as_result(name: str, value: Any, rows: int) -> Any:
@@ -95,7 +101,7 @@ def as_result(name: str, value: Any, rows: int) -> Any:
     if isinstance(value, Mean):
         total, count = (_wide(x).sum() for x in (value.total, value.count))
         return type(value)(total, jax.lax.stop_gradient(count))
-    kind = BareScalar if isinstance(value, jax.Array) and not value.ndim else Mean
+    kind = (Bare if value.ndim else BareScalar) if isinstance(value, jax.Array) else Mean
     value, rows = _wide(value), max(rows, 1)
     total, size = (value.sum(), value.size) if value.ndim else (value * rows, rows)
     return kind(total, _wide(np.float32(size)))

@@ -72,7 +72,7 @@ SLICED = {
 }
 # Either engine gives it for these, slice by slice.
 BUILT_IN = {"norm": lambda m, b: jnp.sin(m.norm(images(m, b)[:, 0]) + 1).mean()}
-# Only the default engine does for these.
+# These have no parts: either engine takes the whole batch, and slices refuse them.
 COUPLED = {
     "own sum": lambda m, b: jnp.sin(m.fc(b["x"])).sum(),
     "ratio": lambda m, b: (m.fc(b["x"]) ** 2).sum() / jnp.exp(m.fc(b["x"])).sum(),
@@ -126,11 +126,16 @@ def stepped(loss_fn, batch, *options):
 @example("ratio", 16, 4, 1, "sharded", {})
 @example("own sum", 16, 4, 2, "asynchronous", {})
 @example("scan", 12, 4, 1, "tensor", {})
+@example("scan", 12, 4, 1, "synchronous", {"engine": "pmap"})
 @example("norm", 16, 4, 2, "sharded", {"engine": "pmap"})
 def test_any_exact_strategy_gives_the_one_device_loss_and_update(
     name, count, devices, accumulate, strategy, engine
 ):
-    strategy = EXACT[strategy](devices=devices, **{} if name in COUPLED else engine)
+    strategy = EXACT[strategy](devices=devices, **engine)
+    if name in COUPLED and accumulate > 1:
+        with pytest.raises(ex.ConfigError, match="not the average"):
+            stepped(LOSSES[name], rows(count), strategy, accumulate)
+        return
     expected = one_device(LOSSES[name], rows(count), 1 if name in SLICED else accumulate)
     assert_close(stepped(LOSSES[name], rows(count), strategy, accumulate), expected, 1e-4)
 
