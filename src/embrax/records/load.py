@@ -8,6 +8,7 @@ import jax
 from embrax.core.arrays import is_key
 from embrax.core.checks import require_module
 from embrax.core.errors import ConfigError, warn
+from embrax.core.module.bundle import bundled, holds_modules, unbundled
 from embrax.core.node import Leaf, N, leaves, rebuild, set_leaves
 from embrax.records.atomic import PathLike, as_path
 from embrax.records.formats.mapping import MappingSource
@@ -36,12 +37,13 @@ def load(
     training checkpoint. The content decides, not the suffix, and no file runs code.
     `progress` shows a bar.
     """
-    require_module("ex.load", model)
+    whole = bundled(model, "ex.load") if holds_modules(model) else model
+    require_module("ex.load", whole)
     if isinstance(path, Mapping):
         raise ConfigError("ex.load takes a path. For a mapping of arrays, use ex.load_record.")
     with open_weights(as_path(path), as_prefix(prefix)) as source:
         options = Options(strict, prefix, rename, ignore, transpose, check_types)
-        return _load(model, source, options, progress)
+        return unbundled(_load(whole, source, options, progress))  # type: ignore[no-any-return]
 
 
 def load_record(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from embrax.core.arrays import as_dtype
 from embrax.core.errors import ConfigError
+from embrax.core.module.bundle import bundled, holds_modules
 from embrax.core.node import Node
 from embrax.records.atomic import PathLike, as_path
 from embrax.records.formats.mapping import MappingSource
@@ -41,7 +42,7 @@ def save(
     transpose: Patterns = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes a model, or a mapping of path to array, as one safetensors file with checksums.
+    """Writes a model, a pytree with some, or a mapping of path to array, as one safetensors file.
 
     An older file at `path` stays whole until the new one is. With several processes every one
     calls `save`, and the first one writes.
@@ -53,6 +54,8 @@ def save(
         prefix: Then this is put before every key.
         metadata: Strings of your own for the file's header.
     """
+    if not isinstance(model, Node) and holds_modules(model):
+        model = bundled(model, "ex.save")
     if not isinstance(model, Node | Mapping):
         raise ConfigError(
             "ex.save takes an ex.Module or a mapping of path to array, and then a path, but got "

@@ -44,6 +44,8 @@ def test_any_pytree_of_modules_and_arrays_is_trained_and_saved(tmp_path):
     expected = jax.tree.map(lambda w, g: w - 0.1 * g, tree, jax.grad(loss)(tree, examples(4)))
     ex.save_state(tmp_path / "run", state)
     assert_close(ex.load_state(tmp_path / "run", new_state(tree)).model, expected)
+    ex.save(state.model, tmp_path / "model")
+    assert_close([ex.load(tree, tmp_path / x) for x in ("model", "run")], [expected] * 2)
 
 
 def test_unfreezing_keeps_the_schedule_and_the_moments():

@@ -34,6 +34,12 @@ def named_items(tree: Any, kinds: Any) -> tuple[dict[str, Any], Any]:
     return items, structure
 
 
+def holds_modules(tree: Any) -> bool:
+    is_plain = isinstance(tree, dict | list | tuple)
+    items = jax.tree.leaves(tree, lambda x: isinstance(x, Node)) if is_plain else ()
+    return any(isinstance(x, Node) for x in items)
+
+
 def bundled(tree: Any, taker: str) -> Module:
     """A module as it is, or a `Bundle` of any other tree."""
     if isinstance(tree, Module):

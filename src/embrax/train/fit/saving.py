@@ -145,8 +145,11 @@ class Checkpoints:
             # A run may also be given the state that it ended with, and then cannot be replayed.
             is_its_own = bool(changed) and self._run.step == step_of(states)
             if is_its_own := exchange("resuming", is_its_own)[0]:
-                changed = differences(self.identity, saved | {"start": start_of(states)})
-                self.identity["start"] = saved["start"]
+                ended = {"start": start_of(states)}
+                if "frozen" in values:  # The optimiser is judged on the weights that it trains.
+                    ended["optimizers"] = self.identity["optimizers"]
+                changed = differences(self.identity, saved | ended)
+                self.identity |= {group: saved[group] for group in ended}
             self.identity["data"] = saved["data"] | self.identity["data"]
         changed = _as_process_0_finds(changed | self._loader_difference(place))
         if is_its_own or _LOADER in changed or not record:
