@@ -76,6 +76,7 @@ nav:
       - generation.md
       - adapters.md
       - from-torch.md
+      - deployment.md
       - records.md
       - file-format.md
   - Reference:

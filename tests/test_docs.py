@@ -40,7 +40,7 @@ def test_the_requirements_are_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [
         x
-        for name in ("hub", "notebook", "orbax", "plot", "tensorboard", "torch")
+        for name in ("hub", "notebook", "onnx", "orbax", "plot", "tensorboard", "torch")
         for x in project["optional-dependencies"][name]
     ]
     declared = {

@@ -19,6 +19,7 @@ BELOW = {
     "train": {"core", "kernels", "parallel", "records", "data"},
     "models": {"core", "nn", "records"},
     "interop": {"core", "nn", "kernels", "records"},
+    "export": {"core", "kernels", "records"},
     "testing": {"core", "nn", "records", "parallel"},
 }
 
@@ -85,7 +86,7 @@ import os, sys, jax
 before = dict(os.environ), dict(jax.config.values)
 import embrax, embrax.models
 extras = {"torch", "pytest", "hypothesis", "matplotlib", "huggingface_hub", "tensorboardX", "flax"}
-extras |= {"orbax", "sklearn", "treescope"}
+extras |= {"onnx", "onnxruntime", "orbax", "sklearn", "treescope"}
 assert not extras & set(sys.modules), extras & set(sys.modules)
 assert dict(os.environ) == before[0]
 assert all(jax.config.values[name] == value for name, value in before[1].items())

@@ -30,6 +30,7 @@ from embrax.core.numerics.grad import Gradients, add_grads, grad, value_and_grad
 from embrax.core.numerics.mean import Mean, PerExample, Sum
 from embrax.core.numerics.precision import autocast
 from embrax.data import DataLoader, DistributedSampler
+from embrax.export.to_onnx import to_onnx
 from embrax.interop.from_torch import from_torch
 from embrax.interop.runtime.table import torch_rule
 from embrax.kernels.jit import jit
@@ -148,6 +149,7 @@ __all__ = [
     "summary",
     "tie",
     "to_device",
+    "to_onnx",
     "to_record",
     "torch_rule",
     "trainable",

@@ -208,6 +208,8 @@ FAULTS = [
     ("pmap", calling(adds_the_device_index), "separate calls"),
     ("shard_map", calling(adds_the_device_index), "separate calls"),
     ("shard_map", calling(starts_a_scan_at_plain_zeros), "varying"),
+    ("export", calling(lambda m, x: x / len(x)), "_DimExpr"),
+    ("export", calling(lambda m, x: -x if x.shape[0] == 2 else x), "symbolic sizes differs"),
     ("device_move", calling(pins_a_device), "devices"),
 ]
 

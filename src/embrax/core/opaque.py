@@ -5,7 +5,7 @@ where the call reaches the compiler as it is, and a portable function stands in 
 `vmap`. A kernel is not even traced for another platform.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +49,14 @@ def transposed_as(
     return _bind(linear, like, (fixed, x), special=None, transposed=pull)
 
 
-def _bind(portable: Any, like: Any, args: Any, special: Any, transposed: Any) -> Any:
+def labelled(label: Hashable, function: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """`function(*args)` as one equation, with a `label` for whoever reads the jaxpr."""
+    return _bind(function, like, args, special=None, transposed=None, label=label)
+
+
+def _bind(
+    portable: Any, like: Any, args: Any, special: Any, transposed: Any, label: Hashable = None
+) -> Any:
     operands, structure = jax.tree.flatten(args)
     types, results = jax.tree.flatten(like)
 
@@ -58,7 +65,9 @@ def _bind(portable: Any, like: Any, args: Any, special: Any, transposed: Any) ->
         result = special(target, *args) if special and target else None
         return jax.tree.leaves(portable(*args) if result is None else result)
 
-    outputs = _opaque.bind(*operands, run=run, types=tuple(types), transposed=transposed)
+    outputs = _opaque.bind(
+        *operands, run=run, types=tuple(types), transposed=transposed, label=label
+    )
     return jax.tree.unflatten(results, outputs)
 
 

@@ -155,6 +155,8 @@ class Equation(NamedTuple):
     run: Callable[..., list[Any]]
     """Takes the operands, and any parameters to change."""
     name_stack: Any
+    types: list[Any]
+    """The shape and dtype of each output."""
 
 
 class Program(NamedTuple):
@@ -215,7 +217,8 @@ def _equation(eqn: Any, inputs: list[int], outputs: list[int], scopes: Any) -> E
         hash(kind)
     except TypeError:
         kind = object()
-    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run, scopes)
+    types = [var.aval for var in eqn.outvars]
+    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run, scopes, types)
 
 
 def scan_operands(scan: Equation, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from embrax.core.symbolic import is_symbolic, surely_exceeds
+
 _MOST_ROWS = 1024
 
 
@@ -81,7 +83,7 @@ class Pattern:
 
     def may_hide_all(self, bias: Array | None, length: int, source: int) -> bool:
         """Whether some query might see no key."""
-        runs_out = self.window is not None and length >= source + self.window
+        runs_out = self.window is not None and not surely_exceeds(source + self.window, length)
         return runs_out or any(x is not None for x in (self.keys, self.mask, bias))
 
     def ids(self, batch: int, length: int, source: int) -> tuple[Array, Array] | None:
@@ -123,7 +125,7 @@ def in_use(operands: Operands, pattern: Pattern) -> tuple[Array | None, Array | 
     query, key, _, bias = operands
     length, source = query.shape[2], key.shape[2]
     if not pattern.may_hide_all(bias, length, source):
-        is_cut = pattern.is_causal and length < source
+        is_cut = pattern.is_causal and not surely_exceeds(length + 1, source)
         return None, (jnp.arange(source) < length).reshape(1, 1, -1, 1) if is_cut else None
 
     def of_rows(start: Any, rows: int) -> tuple[Array, Array]:
@@ -132,8 +134,8 @@ def in_use(operands: Operands, pattern: Pattern) -> tuple[Array | None, Array | 
         return seen.any(3, keepdims=True), seen.any(2)[..., None]
 
     by_query = pattern.query_segments, pattern.mask, bias
-    varies = pattern.is_causal or any(x is not None and x.shape[2] > 1 for x in by_query)
-    if not varies or length <= _MOST_ROWS:
+    varies = pattern.is_causal or any(x is not None and x.shape[2] != 1 for x in by_query)
+    if not varies or is_symbolic(length) or length <= _MOST_ROWS:
         alive, used = of_rows(0, length)
     else:  # The last block overlaps the one before it.
         count, rest = divmod(length, _MOST_ROWS)
@@ -142,8 +144,8 @@ def in_use(operands: Operands, pattern: Pattern) -> tuple[Array | None, Array | 
         alive = jax.lax.collapse(jnp.moveaxis(blocks[:count], 0, 2), 2, 4)
         alive = jnp.concatenate([alive, blocks[-1, :, :, _MOST_ROWS - rest :]], 2)
         used = useds.any(0)
-    if used.shape[1] > 1:
-        used = used.reshape(len(used), key.shape[1], -1, *used.shape[2:]).any(2)
+    if used.shape[1] not in (0, 1):
+        used = used.reshape(used.shape[0], key.shape[1], -1, *used.shape[2:]).any(2)
     return alive, used
 
 

@@ -14,6 +14,7 @@ from jax import Array
 
 from embrax.core.arrays import is_half
 from embrax.core.opaque import Target, lowered_as
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import is_top_level, varying_axes
 from embrax.kernels import trial
 from embrax.kernels.attention import fused
@@ -25,7 +26,7 @@ from embrax.kernels.portable.chunks import ChunkSizes
 from embrax.kernels.portable.recurrence import nudged_scan
 from embrax.kernels.switch import by_platform, uses_reference
 from embrax.kernels.tpu import splash
-from embrax.kernels.window import Ints, Window
+from embrax.kernels.window import Ints, Window, sizes_of
 
 _ATTENTION_KERNELS: dict[str, tuple[Any, ...]] = {"cuda": (cudnn, flash), "tpu": (splash,)}
 _SHORTEST_HALF_ATTENTION = 64
@@ -100,6 +101,8 @@ def grouped_convolution(
     groups: int,
 ) -> Any:
     grouped = functools.partial(plain, window=window, spacing=spacing, groups=groups)
+    if is_symbolic(*sizes_of(input, window.axes)):
+        return grouped(input, weight)
     if weight.shape[1] == 1 and window.size <= convolution.MOST_TAPS:
         tuned = functools.partial(convolution.depthwise, window=window, spacing=spacing)
     elif groups <= convolution.MOST_GROUPS:
@@ -112,7 +115,7 @@ def grouped_convolution(
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def sliding_maxima(plain: Callable[..., Any], input: Array, window: Window) -> Any:
-    if window.size > max_pool.MOST_TAPS:
+    if window.size > max_pool.MOST_TAPS or is_symbolic(*sizes_of(input, window.axes)):
         return plain(input, window)
     tuned = functools.partial(max_pool.sliced_maxima, window=window)
     return by_platform(functools.partial(plain, window=window), input, cpu=tuned)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from embrax.core.errors import ShapeError
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 
 Ints: TypeAlias = tuple[int, ...]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
@@ -55,7 +56,7 @@ class Window(NamedTuple):
 
     def require_fit(self, input: Array | np.ndarray) -> None:
         sizes = sizes_of(input, self.axes)
-        if min(self.counts(sizes)) < 1:
+        if any(surely_exceeds(1, count) for count in self.counts(sizes)):
             padded = tuple(size + sum(pad) for size, pad in zip(sizes, self.padding, strict=True))
             raise ShapeError(
                 f"The kernel spans {self.spans}, but the input of shape {input.shape} has only "
@@ -64,6 +65,8 @@ class Window(NamedTuple):
 
     def trimmed(self, sizes: Ints) -> "Window":
         """A pool's window, without what lies past the input wherever it takes one place only."""
+        if is_symbolic(*sizes):
+            return self
         kernel, padding = list(self.kernel), list(self.padding)
         for i, (size, count) in enumerate(zip(sizes, self.counts(sizes), strict=True)):
             before, gap = padding[i][0], self.dilation[i]

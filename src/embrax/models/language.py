@@ -12,6 +12,7 @@ from jax import Array
 import embrax as ex
 from embrax import nn
 from embrax.core.forward.faults import require_valid
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 from embrax.models.generation.decoder import generate
 from embrax.models.hub.model import HubModel
 from embrax.models.next_token import IGNORED, loss_of_head, loss_of_logits
@@ -44,9 +45,12 @@ class Visibility(NamedTuple):
         if cache is not None:
             return cache.attend(query, key, value, self.mask, **options)
         (mask, documents), order = self, None
-        if mask is not None and (options.get("window") or np.inf) < mask.shape[-1]:
+        window = options.get("window")
+        if mask is not None and window and not surely_exceeds(window + 1, mask.shape[-1]):
             # A window counts tokens and the kernels count places, so the padding goes to the end.
-            order = jnp.argsort(~mask, axis=-1, stable=True)
+            order = jnp.argsort(
+                ~mask & (jnp.asarray(mask.shape[-1]) > window), axis=-1, stable=True
+            )
             query, key, value = (_in_order(x, order) for x in (query, key, value))
             mask = jnp.take_along_axis(mask, order, -1)
             documents = None if documents is None else jnp.take_along_axis(documents, order, -1)
@@ -157,6 +161,8 @@ class LanguageModel(HubModel):
             message = f"The model takes {self.max_positions} tokens at most, but got {{}}."
             require_valid(positions < self.max_positions, positions + 1, message, ex.ShapeError)
         x, cache = self.decode(ids, positions, Visibility(mask, documents), cache)
+        if is_symbolic(length):  # It could not be checked above.
+            x = jnp.where(positions.max() < self.max_positions, x, jnp.nan)
         return x if cache is None else (x, cache)
 
     @overload
@@ -244,14 +250,14 @@ class LanguageModel(HubModel):
         head = self.next_token_layer()
         input_ids, mask = check_tokens(input_ids, attention_mask)
         labels = input_ids if labels is None else check_tokens(labels, None)[0]
-        if labels.shape != input_ids.shape or labels.shape[-1] < 2:
+        if labels.shape != input_ids.shape or surely_exceeds(2, labels.shape[-1]):
             raise ex.ShapeError(
                 "input_ids and labels must have one shape, with two tokens or more, "
                 f"but got {input_ids.shape} and {labels.shape}."
             )
         # Nothing follows the last token. It is left in where that keeps a round length round.
         length = input_ids.shape[-1]
-        spare = int(length % 8 == 0 and length <= self.max_positions)
+        spare = int(is_symbolic(length) or (length % 8 == 0 and length <= self.max_positions))
         end, options = length - 1 + spare, dict[str, Any]()
         target, before = labels[..., 1:], None
         if mask is not None:  # A token follows from the one before it, across any padding.

@@ -10,6 +10,7 @@ from jax import Array
 
 import embrax as ex
 from embrax.core.forward.faults import is_collecting, require_valid
+from embrax.core.symbolic import surely_exceeds
 
 
 def _as_rows(value: Any, name: str) -> Any:
@@ -25,7 +26,7 @@ def _as_rows(value: Any, name: str) -> Any:
 def check_tokens(input_ids: Any, attention_mask: Any) -> tuple[Any, Any]:
     """The ids as an array of integers, and the mask, if any, as booleans of the same shape."""
     ids = _as_rows(input_ids, "token ids")
-    if not ids.ndim or not ids.shape[-1] or not jnp.issubdtype(ids.dtype, jnp.integer):
+    if not ids.ndim or ids.shape[-1] == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ex.ShapeError(
             "Token ids must be integers of shape (..., tokens), with one token or more, "
             f"but got {ids.dtype} {ids.shape}."
@@ -61,7 +62,7 @@ def alongside(ids: Any, values: Any, name: str) -> Any:
 
 
 def require_room(length: int, limit: int) -> None:
-    if length > limit:
+    if surely_exceeds(length, limit):
         raise ex.ShapeError(
             f"The model takes {limit} tokens at most, but got {length}. Shorten or split the text."
         )

@@ -85,7 +85,7 @@ class Embeddings(ex.Module):
         if patches.shape[2:] != self.grid:
             grid = F.interpolate(grid, patches.shape[2:], mode="bicubic", align_corners=False)
         tokens = jax.lax.collapse(patches + grid, 2).swapaxes(1, 2)
-        first = jnp.broadcast_to(self.cls_token + first, (len(images), 1, tokens.shape[2]))
+        first = jnp.broadcast_to(self.cls_token + first, (images.shape[0], 1, tokens.shape[2]))
         return self.dropout(jnp.concatenate([first, tokens], axis=1))
 
 

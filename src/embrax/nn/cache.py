@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from embrax.core.checks import require_positive
 from embrax.core.errors import ShapeError
 from embrax.core.forward.faults import require_valid
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 from embrax.nn.functional.attention.dot_product import plain, scaled_dot_product_attention
 from embrax.nn.functional.attention.problem import read_problem
 
@@ -38,7 +39,12 @@ class KVCache(NamedTuple):
         cls, batch_size: int, heads: int, slots: int, head_dim: int, dtype: DTypeLike | None = None
     ) -> Self:
         """Room for `slots` tokens, padding included. `heads` counts those of the keys."""
-        shape = batch_size, heads, require_positive("slots", slots), head_dim
+        shape = (
+            batch_size,
+            heads,
+            slots if is_symbolic(slots) else require_positive("slots", slots),
+            head_dim,
+        )
         used = jnp.zeros((batch_size, slots), bool)
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), used, jnp.zeros((), jnp.int32))
 
@@ -74,7 +80,7 @@ class KVCache(NamedTuple):
             )
         end = self.length + tokens
         require_valid(
-            tokens <= slots and end <= slots,
+            not surely_exceeds(tokens, slots) and end <= slots,
             tokens,
             f"The cache's {slots} slots have no room for {{}} more tokens. "
             "Make it with as many slots as the prompt and the new tokens have together.",
@@ -83,6 +89,9 @@ class KVCache(NamedTuple):
         mask = self._mask(tokens, attention_mask)
 
         def write(old: Array, new: Array, axis: int) -> Array:
+            if is_symbolic(tokens, slots):  # A slice would have to be known to fit.
+                place = (*(slice(None),) * axis, self.length + jnp.arange(tokens))
+                return old.at[place].set(new.astype(old.dtype), mode="drop")
             return jax.lax.dynamic_update_slice_in_dim(
                 old, new.astype(old.dtype), self.length, axis
             )
@@ -97,7 +106,7 @@ class KVCache(NamedTuple):
             visible &= behind < require_positive("window", window)
         query = jnp.where(end > slots, jnp.nan, query)
         operands = query, cache.keys, cache.values, visible[:, None]
-        if tokens > 1:
+        if tokens != 1:
             output = scaled_dot_product_attention(*operands, dropout_p, False, scale, True, rng=rng)
         else:  # Unused slots hold zeros already, which spares a copy of the cache in each step.
             output = plain(*read_problem(*operands, dropout_p, False, scale, True, rng)[:2], 0)[0][
@@ -106,7 +115,7 @@ class KVCache(NamedTuple):
         return output, cache
 
     def _mask(self, tokens: int, attention_mask: Array | None) -> Array:
-        shape = len(self.used), tokens
+        shape = self.used.shape[0], tokens
         mask = (
             jnp.ones(shape, bool) if attention_mask is None else jnp.asarray(attention_mask, bool)
         )
@@ -116,3 +125,6 @@ class KVCache(NamedTuple):
                 f"{shape}, but got {mask.shape}."
             )
         return mask
+
+
+jax.export.register_namedtuple_serialization(KVCache, serialized_name="embrax.KVCache")

@@ -26,6 +26,7 @@ from embrax.core.node import layout_of, leaves, members, modules, open_binding
 from embrax.core.paths import join
 from embrax.core.static import Static
 from embrax.core.tracing import is_traced, vary, varying_axes
+from embrax.kernels.operators import is_for_onnx
 from embrax.kernels.portable.blocks import scan_blocks
 from embrax.nn.container import Ordered
 from embrax.nn.results import Generic, Output
@@ -124,6 +125,7 @@ class Stack(Ordered, Generic[Output]):
         # Under a raw transform, or with modules as arguments, each block makes its own checks.
         binding = open_binding(self)
         can_scan = all(map(_is_stateless, others)) and (binding is None or binding.cell.is_current)
+        can_scan &= not is_for_onnx()  # A runtime tunes each weight that it knows to be constant.
         options = {"remat": self.remat, "is_short": is_short}
         for _, group in itertools.groupby(self, _likeness):
             blocks = list(group)

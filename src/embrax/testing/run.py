@@ -11,7 +11,7 @@ import jax
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError
 from embrax.core.module.base import Module
-from embrax.testing import derivatives, objects, outputs, transforms
+from embrax.testing import derivatives, export, objects, outputs, transforms
 from embrax.testing.case import Case, ErrorCase
 from embrax.testing.compare import NotApplicable
 from embrax.testing.subject import Subject
@@ -50,6 +50,7 @@ _CHECKS = {
     "vmap": _Check(transforms.check_vmap, "new"),
     "pmap": _Check(transforms.check_pmap, "new"),
     "shard_map": _Check(transforms.check_shard_map, "new"),
+    "export": _Check(export.check_export, "new"),
     "device_move": _Check(transforms.check_device_move, "new"),
     "accelerator": _Check(transforms.check_accelerator, "new"),
 }

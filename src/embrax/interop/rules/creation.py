@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import is_traced
 from embrax.interop.rules.operands import (
     DType,
@@ -86,8 +87,10 @@ def _arange(*given: Operand, dtype: DType | None) -> Array:
         raise Unsupported(
             "A bound comes from a tensor's values, but it decides the result's shape."
         )
-    numbers: list[Any] = [np.asarray(x).item() for x in given]
+    numbers: list[Any] = [x if is_symbolic(x) else np.asarray(x).item() for x in given]
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    if is_symbolic(start, end):
+        return jnp.arange(start, end, step).astype(held(dtype, np.int64))
     if dtype == np.int64:
         start, end, step = int(start), int(end), int(step)
     dtype = held(dtype, result_type(start, end, step))

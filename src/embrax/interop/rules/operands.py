@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from embrax.core.arrays import is_half, widen
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import is_traced
 from embrax.interop.runtime.table import Unsupported
 from embrax.nn.functional.operands import require_dim
@@ -54,6 +55,7 @@ def _kind(dtype: DType) -> int:
 
 def result_type(*operands: Operand) -> DType:
     """Arrays with axes decide. 0-d arrays, and then numbers, count only if of a higher kind."""
+    operands = tuple(0 if is_symbolic(x) else x for x in operands)
     arrays = [x for x in operands if x is not None and not is_number(x)]
     groups = (
         [x.dtype for x in arrays if x.ndim],
@@ -137,7 +139,7 @@ def known(value: Operand, what: str) -> int:
         raise Unsupported(
             f"{what} comes from a tensor's values, but JAX needs it to know the result's shape."
         )
-    return operator.index(value)
+    return value if is_symbolic(value) else operator.index(value)
 
 
 def axis_of(x: Array, dim: int) -> int:

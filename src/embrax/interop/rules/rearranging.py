@@ -98,7 +98,7 @@ def _pad(x: Array, amounts: Ints, mode: str, value: Operand = None) -> Array:
 
 
 def _shuffle_channels(x: Array, groups: int) -> Array:
-    grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     return grouped.swapaxes(1, 2).reshape(x.shape)
 
 
@@ -142,7 +142,7 @@ aten_rules(
         ),
         "roll": lambda x, shifts, dims: jnp.roll(x, shifts, dims or None) if x.size > 1 else x,
         "rot90": jnp.rot90,
-        "tril": lambda x, k: jnp.tril(x, int(np.clip(k, -x.shape[-2], x.shape[-1]))),
-        "triu": lambda x, k: jnp.triu(x, int(np.clip(k, -x.shape[-2], x.shape[-1]))),
+        "tril": lambda x, k: jnp.tril(x, int(np.clip(k, -(2**30), 2**30))),
+        "triu": lambda x, k: jnp.triu(x, int(np.clip(k, -(2**30), 2**30))),
     }
 )

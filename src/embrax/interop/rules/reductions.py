@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from embrax.core.numerics.precision import for_sums
+from embrax.core.symbolic import is_symbolic
 from embrax.interop.rules.operands import (
     Dims,
     DType,
@@ -104,7 +105,8 @@ def _spread(x: Array, dim: Dims, correction: float, keepdim: bool, is_root: bool
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     squares = (centred * centred.conj()).real.sum(axes, keepdims=keepdim)
-    variance = squares / max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
+    count = math.prod(x.shape[axis] for axis in axes) - correction
+    variance = squares / (jnp.maximum(count, 0) if is_symbolic(*x.shape) else max(count, 0))
     return root(variance) if is_root else variance, mean.reshape(variance.shape)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from embrax.core.forward.faults import require_valid
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 from embrax.core.tracing import is_traced
-from embrax.interop.rules.operands import Dims, Ints, Operand, axes_of, axis_of, known
+from embrax.interop.rules.operands import Dims, Ints, Operand, axes_of, axis_of, invalid, known
 from embrax.interop.runtime.table import aten_rules, torch_rule
 
 
@@ -48,13 +49,29 @@ def bounds(size: int, start: Operand, end: Operand) -> tuple[int, int]:
     return start, max(start, end)
 
 
+def _symbolic_slice(x: Array, axis: int, start: Any, end: Any) -> Array:
+    """JAX cannot prove that the slice fits, so it is cut by padding, where a misfit shows."""
+    size, margins = x.shape[axis], [(0, 0, 0)] * x.ndim
+    given = (known(n, "The bound of a slice") for n in (start, end))
+    start, end = (n + size if surely_exceeds(0, n) else n for n in given)
+    margins[axis] = -start, (0 if surely_exceeds(end, size) else end - size), 0
+    return lax.pad(x, invalid(x.dtype), margins)
+
+
 def _slice(x: Array, dim: int, start: Operand, end: Operand, step: int = 1) -> Array:
+    if is_symbolic(size := x.shape[dim], start, end):
+        end = size if end is None or (not is_symbolic(end) and end >= 2**31 - 1) else end
+        part = _symbolic_slice(x, axis_of(x, dim), 0 if start is None else start, end)
+        return lax.slice_in_dim(part, None, None, step, axis_of(x, dim))
     start, end = bounds(x.shape[dim], start, end)
     return lax.slice_in_dim(x, start, end, min(step, max(end - start, 1)), axis_of(x, dim))
 
 
 def _narrow(x: Array, dim: int, start: Operand, length: Operand) -> Array:
     axis, size, length = axis_of(x, dim), x.shape[dim], known(length, "The length of a slice")
+    if is_symbolic(size, start, length) and not is_traced(start):
+        first = start + size * surely_exceeds(0, start)
+        return _symbolic_slice(x, axis, first, first + length)
     message = f"{length} from index {{}} on is out of range for axis {dim} of shape {x.shape}."
     begin = start + size * (start < 0)
     require_valid((begin >= 0) & (begin <= size - length), start, message)

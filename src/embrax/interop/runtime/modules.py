@@ -5,10 +5,11 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from embrax.core.arrays import as_array
+from embrax.core.arrays import as_array, is_array, is_floating
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.scope import update_buffer
 from embrax.core.module.base import Module
@@ -229,4 +230,11 @@ class Converted(Submodule):
         for copy, first in forward.copies if open_binding(self) else ():
             owner, _, name = copy.rpartition(".")
             update_buffer(run.module(owner), name, run.module(first))
+        if holds := program.guards.later(shapes):  # An exported program cannot raise.
+            is_sound = jnp.array(holds).all()
+            result = jax.tree.map(lambda x: _or_nan(is_sound, x), result)
         return result
+
+
+def _or_nan(is_sound: Any, x: Any) -> Any:
+    return jnp.where(is_sound, x, jnp.nan) if is_array(x) and is_floating(x) else x

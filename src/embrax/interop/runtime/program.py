@@ -19,6 +19,8 @@ from embrax.core.forward.taps import has_tap, tapped
 from embrax.core.node import Node, modules, rebuild, with_layout
 from embrax.core.numerics.precision import autocast
 from embrax.core.paths import join
+from embrax.core.symbolic import is_symbolic
+from embrax.core.tracing import is_traced
 from embrax.interop.runtime import sizes
 from embrax.interop.runtime.integers import broadcast_wide, call_exactly, is_wide, narrowed
 from embrax.interop.runtime.sizes import Formula, Guards, Size
@@ -72,6 +74,14 @@ def slots_in(value: Any) -> Iterator[str]:
     elif isinstance(value, tuple):
         for item in value:
             yield from slots_in(item)
+
+
+def _sizes_in(value: Any) -> Iterator[Size]:
+    if isinstance(value, Size):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _sizes_in(item)
 
 
 def needed(instructions: Sequence[Instruction], result: Any, has_effects: bool = True) -> Block:
@@ -270,6 +280,8 @@ class Run:
 
     def _known(self, block: Block) -> Any:
         """What depends on sizes alone, computed now, so that an operator can look at its values."""
+        if is_symbolic(*(sizes.evaluate(x, self.shapes) for x in _sizes_in(block))):
+            return Run(self.program, None, self.inputs).block(block)
         with jax.ensure_compile_time_eval():
             return np.asarray(Run(self.program, None, self.inputs).block(block))
 
@@ -277,7 +289,9 @@ class Run:
         """An attention mask from its factors, and whether one of them was the causal mask."""
         shape, is_causal, factors = (query.shape[-2], key.shape[-2]), False, list(others)
         for factor, traced in known:
-            if factor.shape[-2:] == shape and (factor == np.tri(*shape, dtype=bool)).all():
+            if is_traced(factor):
+                factors.append(traced)
+            elif factor.shape[-2:] == shape and (factor == np.tri(*shape, dtype=bool)).all():
                 is_causal = True
             elif not factor.all():
                 factors.append(traced)

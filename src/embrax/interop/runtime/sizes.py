@@ -6,7 +6,10 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+
+from embrax.core.symbolic import is_symbolic
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -28,8 +31,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": lambda *x: all(x),
     "or": lambda *x: any(x),
     "not": operator.not_,
-    "max": max,
-    "min": min,
+    "max": lambda *x: functools.reduce(jax.core.max_dim, x) if is_symbolic(*x) else max(x),
+    "min": lambda *x: functools.reduce(jax.core.min_dim, x) if is_symbolic(*x) else min(x),
     "abs": abs,
     "round": round,
     "int": int,
@@ -38,6 +41,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "first": lambda *pairs: next(
         x for x, holds in zip(pairs[::2], pairs[1::2], strict=True) if holds
     ),
+}
+_ON_ARRAYS = FUNCTIONS | {
+    "and": lambda *x: jnp.array(x).all(),
+    "or": lambda *x: jnp.array(x).any(),
+    "not": jnp.logical_not,
+    "max": lambda *x: jnp.array(x).max(),
+    "min": lambda *x: jnp.array(x).min(),
+    "int": jnp.trunc,
+    "float": jnp.float32,
+    **{name: getattr(jnp, name) for name in ("floor", "ceil", "sqrt", "log", "log2", "exp")},
+    "first": lambda *pairs: jnp.select(pairs[1::2], pairs[::2]),
 }
 ON_VALUES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv")},
@@ -71,6 +85,18 @@ def evaluate(value: Any, shapes: Shapes) -> Any:
     if isinstance(value, Formula):
         return FUNCTIONS[value.function](*(evaluate(x, shapes) for x in value.operands))
     return value
+
+
+def _traced(value: Any, shapes: Shapes) -> Any:
+    """`evaluate`, in the program itself, where symbolic sizes have become numbers."""
+    if isinstance(value, Formula):
+        return _ON_ARRAYS[value.function](*(_traced(x, shapes) for x in value.operands))
+    value = evaluate(value, shapes)
+    return jnp.asarray(float(value) if type(value) is int and abs(value) >= 2**31 else value)
+
+
+def _is_open(condition: Formula, shapes: Shapes) -> bool:
+    return is_symbolic(*(evaluate(size, shapes) for size in sizes_in(condition)))
 
 
 def sizes_in(value: Any) -> set[Size]:
@@ -108,12 +134,21 @@ class Guards(NamedTuple):
             for axis, size in enumerate(wanted):
                 if evaluate(size, shapes) != shapes[index][axis]:
                     return Formula("==", (Size(index, axis), size))
-        seen = self.resized(shapes, {x: 2 for x in self.may_be_one if evaluate(x, shapes) == 1})
-        floors = (Formula(">=", (size, 2)) for size in self.free)
-        for condition in (*floors, *self.conditions):
-            if not evaluate(condition, seen):
-                return condition
-        return None
+        seen, conditions = self._conditions(shapes)
+        known = (x for x in conditions if not _is_open(x, seen))
+        return next((x for x in known if not evaluate(x, seen)), None)
+
+    def later(self, shapes: Shapes) -> list[Any]:
+        """Whether each condition on symbolic sizes holds. `broken` has to pass over those."""
+        seen, conditions = self._conditions(shapes)
+        return [_traced(x, seen) for x in conditions if _is_open(x, seen)]
+
+    def _conditions(self, shapes: Shapes) -> tuple[Shapes, list[Formula]]:
+        """The shapes that the conditions are tried on, and the conditions."""
+        sizes = {x: evaluate(x, shapes) for x in self.may_be_one}
+        seen = self.resized(shapes, {x: jax.core.max_dim(n, 2) for x, n in sizes.items() if n != 0})
+        floors = (Formula(">=", (x, 2)) for x in self.free if sizes.get(x, 0) == 0)
+        return seen, [*floors, *self.conditions]
 
     def resized(self, shapes: Shapes, changes: Mapping[Size, int]) -> list[tuple[int, ...]]:
         """The shapes with new free sizes, and the others following them."""

@@ -14,6 +14,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from embrax.core.arrays import widen
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels.switch import by_platform
 
@@ -37,7 +38,7 @@ class ChunkSizes(NamedTuple):
 def map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
     """`fn(rows, shared)`. The backward pass computes each chunk again."""
     count = _count(rows)
-    if count <= min(sizes):
+    if _is_symbolic(rows) or count <= min(sizes):
         return fn(rows, shared)
     # Marked here, a shared array's gradient crosses the devices once and not for every chunk.
     wide = jax.tree.map(widen, vary(shared, varying_axes(rows)))  # The chunks' gradients add up.
@@ -55,7 +56,7 @@ def map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
 
 def sum_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
     """`fn(rows, shared).sum()`. Its gradient is found in the same pass, and nothing is redone."""
-    if _count(rows) <= min(sizes):
+    if _is_symbolic(rows) or _count(rows) <= min(sizes):
         return fn(rows, shared).sum()
     return _sum_rows(fn, sizes, *vary((rows, shared), varying_axes(rows, shared)))
 
@@ -107,8 +108,13 @@ def _sum_and_gradients(
     return result
 
 
+def _is_symbolic(rows: Any) -> bool:
+    """Such rows are taken whole, since the number of chunks is not known."""
+    return any(is_symbolic(*leaf.shape) for leaf in jax.tree.leaves(rows))
+
+
 def _count(rows: Any) -> int:
-    return len(jax.tree.leaves(rows)[0])
+    return jax.tree.leaves(rows)[0].shape[0]  # type: ignore[no-any-return]
 
 
 def _select(tree: Any, positions: tuple[int, ...]) -> dict[int, Array]:

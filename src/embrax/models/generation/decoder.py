@@ -11,11 +11,12 @@ from jax import Array
 
 import embrax as ex
 from embrax.core.forward import faults
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 from embrax.models.generation.choice import Choice, choose, has_no_choice
 from embrax.models.generation.settings import choice_of, settle
 from embrax.models.tokens import check_tokens, is_traced, require_method
 
-_FEWEST_SLOTS, _LONGEST_CHUNK = 64, 512
+_FEWEST_SLOTS, _LONGEST_CHUNK, _EXPORTED_CHUNK = 64, 512, 32
 
 
 class _Stops(NamedTuple):
@@ -74,9 +75,7 @@ def generate(
     count = _count(model, settings, length, longest, is_asked_for=max_new_tokens is not None)
 
     # Each prompt's last token stands at slot `start`, after whole chunks of the others.
-    slots = _FEWEST_SLOTS
-    while (start := longest - 1 + (1 - longest) % _chunk(slots)) + count >= slots:
-        slots *= 2
+    start, slots = _start_and_slots(longest, count)
     order = xp.argsort(mask, axis=-1, stable=True)[..., length - longest :]
 
     def arranged(x: Any, after: Any) -> Any:
@@ -109,9 +108,20 @@ def generate(
     return jax.device_put(xp.concatenate([ids, new], axis=-1))  # type: ignore[no-any-return]
 
 
+def _start_and_slots(longest: int, count: int) -> tuple[int, int]:
+    """Sizes are rounded up, so that few programs serve all prompts."""
+    if is_symbolic(longest, count):
+        start = longest - 1 + (1 - longest) % _EXPORTED_CHUNK
+        return start, start + count + _EXPORTED_CHUNK
+    slots = _FEWEST_SLOTS
+    while (start := longest - 1 + (1 - longest) % _chunk(slots)) + count >= slots:
+        slots *= 2
+    return start, slots
+
+
 def _chunk(slots: int) -> int:
     """How many tokens of a prompt are read at once. That keeps the memory linear in its length."""
-    return min(slots // 4, _LONGEST_CHUNK)
+    return _EXPORTED_CHUNK if is_symbolic(slots) else min(slots // 4, _LONGEST_CHUNK)
 
 
 def _stops(settings: dict[str, Any], stop_at_eos: bool, count: int) -> _Stops:
@@ -127,7 +137,7 @@ def _mask_by_ids(ids: Any, settings: dict[str, Any]) -> Any:
     """A stop token may be part of a text, and a single token is the start of one."""
     pad = settings.get("pad_token_id")
     if pad is None or pad in np.ravel(settings.get("eos_token_id", ())) or ids.shape[-1] == 1:
-        return np.ones(ids.shape, bool)
+        return (jnp if is_traced(ids) else np).ones(ids.shape, bool)
     return ids != pad
 
 
@@ -135,6 +145,8 @@ def _count(
     model: Any, settings: dict[str, Any], length: int, longest: int, is_asked_for: bool
 ) -> int:
     """The number of new tokens. One that the call did not give is cut to what the context holds."""
+    if is_symbolic(length) and "max_new_tokens" not in settings:
+        raise ex.ConfigError("A prompt of symbolic length needs max_new_tokens.")
     count = int(settings.get("max_new_tokens", settings.get("max_length", length + 20) - length))
     if count < 1 and "max_new_tokens" not in settings:
         raise ex.ShapeError(
@@ -142,8 +154,8 @@ def _count(
             f"{length + count} in the model's generation_config. Pass max_new_tokens."
         )
     limit = getattr(model, "max_positions", longest + count)
-    count = count if is_asked_for else min(count, max(limit - longest, 1))
-    if longest + count > limit:
+    count = count if is_asked_for or is_symbolic(length) else min(count, max(limit - longest, 1))
+    if surely_exceeds(longest + count, limit):
         raise ex.ShapeError(
             f"A prompt of {longest} tokens and {count} new ones exceed the model's {limit} "
             "positions. Shorten the prompt, or lower max_new_tokens."
@@ -162,8 +174,8 @@ def _check_prompts(model: Any, ids: Any, mask: Any) -> int:
                 "A prompt is all padding. Give it one token or more, or if pad_token_id is a "
                 "token there, pass an attention_mask of ones."
             )
-        longest = mask.sum(-1).max(initial=1)
-    return int(longest)
+        longest = int(mask.sum(-1).max(initial=1))
+    return longest  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames="top_k")

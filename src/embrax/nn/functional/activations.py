@@ -19,6 +19,7 @@ from embrax.core.errors import ConfigError, ShapeError, warn
 from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.precision import for_products, for_sums, stretched
 from embrax.core.tracing import is_traced
+from embrax.kernels.operators import as_operator
 from embrax.nn.functional.operands import (
     as_floating,
     as_real,
@@ -77,7 +78,7 @@ def require_bounds(min_val: float, max_val: float) -> None:
 
 def relu(input: Array, inplace: bool = False) -> Array:
     """`max(x, 0)`."""
-    return threshold(input, 0, 0)
+    return as_operator("Relu", lambda x: threshold(x, 0, 0), input)
 
 
 def threshold(input: Array, threshold: float, value: float, inplace: bool = False) -> Array:
@@ -177,9 +178,12 @@ def gelu(input: Array, approximate: str = "none") -> Array:
     >>> round(float(gelu(1.0)), 4)
     0.8413
     """
-    if require_choice("approximate", approximate, ("none", "tanh")) == "tanh":
-        return _widely(lambda x: jax.nn.gelu(x, approximate=True), input)
-    return _widely(lambda x: 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5))), input)
+    is_tanh = require_choice("approximate", approximate, ("none", "tanh")) == "tanh"
+
+    def plain(x: Array) -> Array:
+        return jax.nn.gelu(x) if is_tanh else 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+    return _widely(lambda x: as_operator("Gelu", plain, x, approximate=approximate), input)
 
 
 def sigmoid(input: Array) -> Array:

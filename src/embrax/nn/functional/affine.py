@@ -8,6 +8,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
 from embrax.core.numerics.precision import for_products, stretched
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import is_spread
 from embrax.kernels import select
 
@@ -26,7 +27,7 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
             "linear takes an input (..., in) and a weight (out, in), "
             f"but got {input.shape} and {weight.shape}."
         )
-    if is_spread(input):
+    if is_spread(input) or is_symbolic(*input.shape[:-1]):
         return add_bias(jnp.einsum("...i,oi->...o", input, weight), bias)
     # XLA's CPU kernels are fastest on plain matrices.
     rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])

@@ -34,7 +34,7 @@ def _bags(
     if offsets is None:
         return jnp.arange(shape[0]).repeat(shape[1]), shape[0], jnp.bool_(True)
     starts = as_integers(offsets, "offsets")
-    if starts.ndim != 1 or len(starts) < bool(include_last_offset):
+    if starts.ndim != 1 or starts.shape[0] < bool(include_last_offset):
         raise ShapeError(
             "offsets must be a vector, and with include_last_offset not an empty one, "
             f"but got shape {starts.shape}."
@@ -49,17 +49,18 @@ def _bags(
         "{}. Each is the place where a bag starts, and not its length.",
     )
     bags = jnp.zeros(shape, jnp.int32).at[starts[1:]].add(1, mode="drop").cumsum()
-    return bags, len(starts) - bool(include_last_offset), valid.all()
+    return bags, starts.shape[0] - bool(include_last_offset), valid.all()
 
 
 def _maxima(rows: Array, bags: Array, count: int) -> Array:
     """Only the first of equal values gets a gradient. NaN wins, and an empty bag gives zeros."""
-    if not len(rows) or not count:
+    size = rows.shape[0]
+    if 0 in (size, count):
         return jnp.zeros((count, rows.shape[1]), rows.dtype)
     rank = jax.lax.stop_gradient(jnp.where(jnp.isnan(rows), jnp.inf, rows))
     best = jnp.take(jax.ops.segment_max(rank, bags, count), bags, 0, mode="clip")
-    places = jnp.where(rank == best, jnp.arange(len(rows))[:, None], len(rows))
-    winners = jnp.minimum(jax.ops.segment_min(places, bags, count), len(rows))
+    places = jnp.where(rank == best, jnp.arange(size)[:, None], size)
+    winners = jnp.minimum(jax.ops.segment_min(places, bags, count), size)
     return jnp.take_along_axis(rows, winners, 0, mode="fill", fill_value=0)
 
 

@@ -10,6 +10,7 @@ from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.numerics.precision import for_products, stretched
+from embrax.core.symbolic import surely_exceeds
 from embrax.kernels import select
 from embrax.kernels.window import Ints, Pairs, Window, sizes_of, spread
 from embrax.nn.functional.padding import pad_axes
@@ -144,7 +145,7 @@ def conv_transpose(
     else:
         extra = _padding_for(output_size, input.ndim, axes, window.counts(spaced), stride)
     window = window._replace(padding=tuple((m, m + e) for m, e in zip(margins, extra, strict=True)))
-    if min(window.counts(spaced)) < 1:
+    if any(surely_exceeds(1, count) for count in window.counts(spaced)):
         raise ShapeError(
             f"padding {padding} leaves an output of size {window.counts(spaced)} for the input of "
             f"shape {input.shape}. Use a larger input or less padding."

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from embrax.core.symbolic import surely_exceeds
+
 # The hash permutes 32-bit counters, so it draws without replacement. That would show in a mask
 # that used a large part of them.
 _HASH_LIMIT = 1 << 28
@@ -51,7 +53,7 @@ def plain_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def keep_mask(key: Array, shape: tuple[int, ...], p: float) -> Array:
     """Booleans that are each false with probability `p`."""
-    if jax.random.key_data(key).shape != (2,) or math.prod(shape) > _HASH_LIMIT:
+    if jax.random.key_data(key).shape != (2,) or surely_exceeds(math.prod(shape), _HASH_LIMIT):
         return plain_mask(key, shape, p)
     # JAX's generator takes several times as long as the layer that it masks.
     return hashed_mask(key, shape, p)

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from embrax.core.symbolic import is_symbolic, nonempty
 from embrax.kernels import select
+from embrax.kernels.operators import is_for_onnx
 from embrax.kernels.window import Ints, Window, lowest, sizes_of, spread
 
 # The place of padding. It loses every tie, and reads -1 as an int32.
@@ -38,10 +40,13 @@ def sliding_maxima(input: Array, window: Window) -> tuple[Array, Array]:
 def plain_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     # JAX's own max-pool cannot be differentiated with dilation, and has other rules for NaN.
     sizes, floor = sizes_of(input, window.axes), lowest(input.dtype)
-    places = lax.iota(jnp.uint32, math.prod(sizes))
-    places = places.reshape(spread(sizes, window.axes, input.ndim, 1))
+    shape, places = spread(sizes, window.axes, input.ndim, 1), jnp.uint32(0)
+    for axis in window.axes:
+        places = places * jnp.uint32(shape[axis]) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     pairs = (lax.stop_gradient(input), jnp.zeros_like(input, jnp.uint32) + places)
     _, found = window.reduce(pairs, (floor, _NOWHERE), _winner, input.ndim)
+    if is_for_onnx() or is_symbolic(*sizes):  # JAX cannot always join axes of symbolic sizes.
+        return window.reduce(input, floor, lax.max, input.ndim), found.astype(jnp.int32)
     flat, at = join_axes(input, window.axes), join_axes(found, window.axes)
     values = jnp.take_along_axis(flat, at, window.axes[0], mode="clip").reshape(found.shape)
     return jnp.where(found == _NOWHERE, floor, values), found.astype(jnp.int32)
@@ -54,6 +59,7 @@ def listed_maxima(input: Array, members: list[Array]) -> tuple[Array, Array]:
     the positions that each window covers along that axis. Its leading axes broadcast.
     """
     dims = len(members)
+    input = nonempty(input, range(-dims, 0))
     lead, sizes = input.shape[:-dims], input.shape[-dims:]
     places = jnp.zeros((1,) * (len(lead) + 2 * dims), jnp.uint32)
     for axis, (size, along) in enumerate(zip(sizes, members, strict=True)):

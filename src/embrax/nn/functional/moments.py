@@ -1,7 +1,7 @@
 """Means and variances, and the rescaling by them that the norms share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 from embrax.core.arrays import as_array, widen
 from embrax.core.errors import ShapeError
 from embrax.core.forward.replicas import REPLICA_AXIS, across_replicas, is_replicated
+from embrax.kernels.operators import as_operator
 from embrax.nn.functional.operands import as_floating, require_number
 
 
@@ -94,10 +95,16 @@ def by_running_statistics(
     """Normalises each channel with a given mean and variance."""
     input = as_floating(input)
     axis = channel_axis(input, channels_last, 2)
-    mean = per_channel("running_mean", running.mean, input, axis)
-    variance = per_channel("running_var", running.variance, input, axis)
-    variance = variance.astype(jnp.promote_types(variance.dtype, input.dtype))
-    return rescale(input, Moments(mean, jnp.zeros_like(mean), variance), weight, bias, eps, axis)
+
+    def plain(x: Array, weight: Any, bias: Any, mean: Array, variance: Array) -> Array:
+        mean = per_channel("running_mean", mean, x, axis)
+        variance = per_channel("running_var", variance, x, axis)
+        variance = variance.astype(jnp.promote_types(variance.dtype, x.dtype))
+        return rescale(x, Moments(mean, jnp.zeros_like(mean), variance), weight, bias, eps, axis)
+
+    if axis != 1:
+        return plain(input, weight, bias, *running)
+    return as_operator("BatchNormalization", plain, input, weight, bias, *running, epsilon=eps)
 
 
 def by_input_statistics(

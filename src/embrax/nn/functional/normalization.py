@@ -15,6 +15,7 @@ from embrax.core.arrays import as_array, widen
 from embrax.core.checks import require_at_least, require_positive
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.numerics.precision import for_sums
+from embrax.kernels.operators import as_operator
 from embrax.nn.functional.moments import (
     Statistics,
     by_input_statistics,
@@ -152,11 +153,14 @@ def layer_norm(
     """Gives the last axes, of shape `normalized_shape`, mean 0 and variance 1."""
     input = for_sums(as_floating(input))
     x, axes = widen(input), _last_axes(input, normalized_shape)
-    output = standardize(x, moments(x, axes), eps)
-    if weight is not None:
-        output = output * _per_element("weight", weight, input, axes)
-    if bias is not None:
-        output = output + _per_element("bias", bias, input, axes)
+
+    def plain(x: Array, weight: Array | None, bias: Array | None) -> Array:
+        output = standardize(x, moments(x, axes), eps)
+        if weight is not None:
+            output = output * _per_element("weight", weight, x, axes)
+        return output if bias is None else output + _per_element("bias", bias, x, axes)
+
+    output = as_operator("LayerNormalization", plain, x, weight, bias, axis=axes[0], epsilon=eps)
     return output.astype(input.dtype)
 
 

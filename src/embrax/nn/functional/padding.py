@@ -9,6 +9,7 @@ from jax import Array, lax
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.symbolic import is_symbolic, nonempty, surely_exceeds
 from embrax.kernels.window import Ints, Pairs, spread
 from embrax.nn.functional.spatial import is_whole
 
@@ -67,7 +68,7 @@ def _require_held(value: float, dtype: np.dtype[np.integer]) -> None:
 def _require_left(
     input: Array, axis: int, pair: tuple[int, int], minimum: int, change: int
 ) -> None:
-    if input.shape[axis] + change < minimum:
+    if surely_exceeds(minimum, input.shape[axis] + change):
         raise ShapeError(f"Padding {pair} crops too much of axis {axis} of shape {input.shape}.")
 
 
@@ -82,13 +83,18 @@ def _extend(input: Array, axis: int, pair: tuple[int, int], mode: str) -> Array:
         _require_left(input, axis, pair, 0, -sum(cut))
         input = lax.slice_in_dim(input, cut[0], size - cut[1], axis=axis)
         size, cut = input.shape[axis], [0, 0]
-    most = {"reflect": size - 1, "circular": size, "replicate": np.inf if size else 0}[mode]
-    if max(before, after) > most:
+    most = {"reflect": size - 1, "circular": size, "replicate": np.inf if size != 0 else 0}[mode]
+    if surely_exceeds(max(before, after), most):
         raise ShapeError(
             f"{mode.capitalize()} padding of axis {axis} of shape {shape} can be at most {most}, "
             f"but got {pair}. Use less padding or a larger input."
         )
     style = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode]
-    if before or after:
+    if is_symbolic(size):  # jnp.pad needs to know how often the input repeats.
+        places = jnp.arange(size + before + after) - before
+        mirrored = (size - 1) - abs((size - 1) - abs(places))
+        sources = {"reflect": mirrored, "edge": places, "wrap": places % size}[style]
+        input = jnp.take(nonempty(input, [axis]), sources, axis, mode="clip")
+    elif before or after:
         input = jnp.pad(input, spread([(before, after)], (axis,), input.ndim, (0, 0)), style)
     return lax.slice_in_dim(input, cut[0], input.shape[axis] - cut[1], axis=axis)

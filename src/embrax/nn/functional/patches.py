@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,25 +12,32 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.errors import ShapeError
 from embrax.core.forward.faults import require_valid
+from embrax.core.symbolic import is_symbolic, nonempty, numpy_for
 from embrax.kernels.window import Ints, Window, sizes_of
 from embrax.nn.functional.maxima import join_axes
-from embrax.nn.functional.spatial import Size, as_floating, as_sizes, spatial_axes
+from embrax.nn.functional.spatial import Size, as_floating, as_sizes, per_axis, spatial_axes
 from embrax.nn.functional.windowed_reductions import pool_settings
 
 
 def _patch_places(
     sizes: Ints, kernel_size: Size, dilation: Size, padding: Size, stride: Size
-) -> np.ndarray[Any, Any]:
+) -> Any:
     """`(taps, patches)` places in the flattened image. Padding is one past its end."""
     kernel, steps = as_sizes("kernel_size", kernel_size, 2), as_sizes("stride", stride, 2)
     pairs = tuple((amount, amount) for amount in as_sizes("padding", padding, 2, 0))
     window = Window((0, 1), kernel, steps, as_sizes("dilation", dilation, 2), pairs)
-    image = np.arange(math.prod(sizes)).reshape(sizes)
+    xp = numpy_for(*sizes)
+    image = xp.arange(math.prod(sizes)).reshape(sizes)
     window.require_fit(image)
-    padded = np.pad(image, pairs, constant_values=image.size)
-    views = np.lib.stride_tricks.sliding_window_view(padded, window.spans)
-    patches = views[tuple(slice(None, None, step) for step in steps + window.dilation)]
-    return patches.reshape(-1, window.size).T
+    padded = xp.pad(image, pairs, constant_values=image.size)
+    counts = [jax.core.max_dim(count, 1) for count in window.counts(sizes)]
+    rows, columns = (
+        gap * xp.arange(size)[:, None] + step * xp.arange(count)[None]
+        for size, gap, step, count in zip(kernel, window.dilation, steps, counts, strict=True)
+    )
+    return padded[rows[:, None, :, None], columns[None, :, None]].reshape(
+        window.size, math.prod(counts)
+    )
 
 
 def unfold(
@@ -37,7 +45,7 @@ def unfold(
 ) -> Array:
     """Each window as a column. Shapes: `([N,] C, H, W) -> ([N,] C * kH * kW, windows)`."""
     input = as_array(input)
-    axes = spatial_axes(input, 2)
+    input = nonempty(input, axes := spatial_axes(input, 2))
     places = _patch_places(sizes_of(input, axes), kernel_size, dilation, padding, stride)
     patches = jnp.take(join_axes(input, axes), places, -1, mode="fill", fill_value=0)
     return join_axes(patches, (axes[0] - 1, axes[0]))
@@ -83,13 +91,15 @@ def max_unpool(
     along = zip(sizes_of(input, axes), kernel, steps, margins, strict=True)
     sizes = usual = tuple((count - 1) * step + k - 2 * margin for count, k, step, margin in along)
     if output_size is not None:
-        is_shape = np.shape(output_size) == (input.ndim,)
+        is_shape = len(per_axis(output_size, 1)) == input.ndim
         sizes = as_sizes("output_size", output_size[-dims:] if is_shape else output_size, dims)
-        if np.any(abs(np.subtract(sizes, usual)) >= steps):
+        if not is_symbolic(*sizes, *usual) and np.any(abs(np.subtract(sizes, usual)) >= steps):
             raise ShapeError(
                 f"output_size must be less than the stride {steps} from {usual}, but got {sizes}."
             )
-    lead, total = input.shape[:-dims], math.prod(sizes)
+    input, indices = nonempty(input, axes), nonempty(indices, axes)
+    room = tuple(jax.core.max_dim(size, 1) for size in sizes)
+    lead, total = input.shape[:-dims], math.prod(room)
     rows = (math.prod(lead), math.prod(input.shape[-dims:]))
     places = indices.reshape(rows)
     valid = (places >= 0) & (places < total)
@@ -100,8 +110,9 @@ def max_unpool(
         "Pass the size before pooling as output_size.",
     )
     image = jnp.zeros((rows[0], total), input.dtype)
-    image = image.at[np.arange(rows[0])[:, None], places].set(input.reshape(rows), mode="drop")
-    return jnp.where(valid.all(-1, keepdims=True), image, jnp.nan).reshape(lead + sizes)
+    image = image.at[jnp.arange(rows[0])[:, None], places].set(input.reshape(rows), mode="drop")
+    image = jnp.where(valid.all(-1, keepdims=True), image, jnp.nan).reshape(lead + room)
+    return image if room == sizes else jax.lax.slice(image, (0,) * image.ndim, lead + sizes)
 
 
 def max_unpool1d(

@@ -14,6 +14,7 @@ from jax import Array
 from embrax.core.arrays import as_array, is_half, widen
 from embrax.core.checks import require_choice, require_positive
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.symbolic import is_symbolic, nonempty, scaled
 from embrax.kernels.window import Ints, sizes_of, spread
 from embrax.nn.functional import resample_tables as tables
 from embrax.nn.functional.moments import channel_axis
@@ -107,17 +108,16 @@ def interpolate(
         counts = as_sizes("size", size, dims)
     else:
         scales = as_factors(scale_factor, dims)
-        counts = tuple(int(n * scale) for n, scale in zip(sizes, scales, strict=True))
+        counts = tuple(scaled(n, scale) for n, scale in zip(sizes, scales, strict=True))
         if 0 in counts:
             raise ShapeError(f"scale_factor {scale_factor} leaves nothing of shape {input.shape}.")
         factors = factors if recompute_scale_factor else scales
     if mode == "area":
         return adaptive_avg_pool(dims, input, counts, channels_last)
-    if mode == "nearest" and dims == 2:
-        # PyTorch's kernel for images forgets the factor where an axis keeps or doubles its size.
-        along = zip(sizes, counts, factors, strict=True)
-        factors = [None if count in (n, 2 * n) else factor for n, count, factor in along]
-    stretches = tuple(map(tables.Stretch, sizes, counts, factors))
+    # PyTorch's kernels forget the factor where an axis keeps its size, or for images doubles it.
+    forgetting: Ints = () if mode in _ANY_RANK or (mode == "bicubic" and not antialias) else (1,)
+    forgetting = (1, 2) if mode == "nearest" and dims == 2 else forgetting
+    stretches = tuple(map(tables.Stretch, sizes, counts, factors, [forgetting] * dims))
     if mode in _ANY_RANK:
         output: Array = _copy(input, axes, stretches, mode == "nearest-exact")
     else:
@@ -130,11 +130,12 @@ def _copy(input: Array, axes: Ints, stretches: tuple[tables.Stretch, ...], exact
     dtype = input.dtype
     input = widen(input) if is_half(input) else input  # The copies' gradients are summed.
     for axis, stretch in zip(axes, stretches, strict=True):
-        positions, times = tables.nearest(stretch, exact), stretch.outputs // stretch.size
-        if np.array_equal(positions, np.arange(stretch.size).repeat(times)):
+        positions = tables.nearest(stretch, exact)
+        times = 0 if is_symbolic(stretch.size, stretch.outputs) else stretch.outputs // stretch.size
+        if times and np.array_equal(positions, np.arange(stretch.size).repeat(times)):
             input = jnp.repeat(input, times, axis)  # Its transpose is a sum, not a scatter.
         else:
-            input = jnp.take(input, positions, axis, mode="clip")
+            input = jnp.take(nonempty(input, [axis]), positions, axis, mode="clip")
     return input.astype(dtype)
 
 
@@ -156,7 +157,7 @@ def _blend(
         positions, weights = table(stretch, mode, align_corners)
         shape = spread(weights.shape, (axis, axis + 1), input.ndim + 1, 1)
         # A matrix of weights would spread one NaN over the whole axis.
-        neighbours = jnp.take(output, positions, axis, mode="clip")
+        neighbours = jnp.take(nonempty(output, [axis]), positions, axis, mode="clip")
         output = (neighbours * weights.astype(output.dtype).reshape(shape)).sum(axis + 1)
     return output.astype(input.dtype)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from embrax.core.errors import ConfigError, ShapeError
+from embrax.core.symbolic import is_symbolic
 from embrax.kernels.window import Ints
 
 Size: TypeAlias = int | Sequence[int]
@@ -30,12 +31,13 @@ def per_axis(value: Any, dims: int) -> tuple[Any, ...]:
 def as_sizes(name: str, value: Any, dims: int, minimum: int = 1) -> Ints:
     """A setting as one whole number for each spatial axis."""
     items = per_axis(value, dims)
-    if len(items) != dims or not all(is_whole(item) and item >= minimum for item in items):
+    known = [item for item in items if not is_symbolic(item)]  # As of another input's shape.
+    if len(items) != dims or not all(is_whole(item) and item >= minimum for item in known):
         raise ConfigError(
             f"{name} must be a whole number of at least {minimum}, or a sequence of {dims} such, "
             f"but got {value!r}."
         )
-    return tuple(map(int, items))
+    return tuple(item if is_symbolic(item) else int(item) for item in items)
 
 
 def as_given(size: Size) -> Size:

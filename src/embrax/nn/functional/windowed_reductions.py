@@ -14,6 +14,7 @@ from jax import Array, lax
 from embrax.core.arrays import as_array, widen
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.numerics.random import as_key
+from embrax.core.symbolic import is_symbolic, nonempty, numpy_for, scaled, surely_exceeds
 from embrax.kernels.window import Ints, Window, sizes_of, spread
 from embrax.nn.functional.maxima import listed_maxima, sliding_maxima
 from embrax.nn.functional.spatial import (
@@ -111,7 +112,8 @@ def avg_pool(
     reach = window.trimmed(sizes_of(input, window.axes))
     sums: Array = reach.reduce(wide, np.zeros((), wide.dtype), lax.add, input.ndim)
     divisor = require_divisor(divisor_override) or _covered(input, window, count_include_pad)
-    return (sums / np.asarray(divisor, wide.dtype)).astype(input.dtype)
+    means: Array = sums / numpy_for(*input.shape).asarray(divisor, wide.dtype)
+    return means.astype(input.dtype)
 
 
 def _covered(input: Array, window: Window, with_padding: bool) -> Any:
@@ -120,9 +122,10 @@ def _covered(input: Array, window: Window, with_padding: bool) -> Any:
     for i, (axis, count) in enumerate(zip(window.axes, window.counts(sizes), strict=True)):
         margin = window.padding[i][0]
         low, high = (-margin, sizes[i] + margin) if with_padding else (0, sizes[i])
-        starts = np.arange(count) * window.stride[i] - margin
-        lengths = np.minimum(starts + window.kernel[i], high) - np.maximum(starts, low)
-        lengths = lengths[:1] if np.all(lengths == lengths[0]) else lengths
+        xp = numpy_for(sizes[i])
+        starts = xp.arange(count) * window.stride[i] - margin
+        lengths = xp.minimum(starts + window.kernel[i], high) - xp.maximum(starts, low)
+        lengths = lengths[:1] if xp is np and np.all(lengths == lengths[0]) else lengths
         total = total * lengths.reshape(spread([-1], (axis,), input.ndim, 1))
     return total
 
@@ -160,20 +163,27 @@ def lp_pool(
 
 def as_output_size(output_size: OutputSize, dims: int) -> tuple[int | None, ...]:
     sizes = per_axis(output_size, dims)
-    if len(sizes) != dims or not all(n is None or (is_whole(n) and n >= 0) for n in sizes):
+    known = [n for n in sizes if n is not None and not is_symbolic(n)]
+    if len(sizes) != dims or not all(is_whole(n) and n >= 0 for n in known):
         raise ConfigError(
             f"output_size must be a size or None, or a sequence of {dims} such, "
             f"but got {output_size!r}."
         )
-    return tuple(None if size is None else int(size) for size in sizes)
+    return tuple(int(size) if is_whole(size) else size for size in sizes)
 
 
-def _adaptive_windows(size: int, count: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _adaptive_windows(size: int, count: int | None) -> tuple[Any, Any]:
     """The positions in each of `count` windows over an axis, and which of them are not filler."""
-    index = np.arange(size if count is None else count)[:, None]
-    starts, ends = index * size // len(index), -(-(index + 1) * size // len(index))
-    positions = starts + np.arange((ends - starts).max(initial=1))
-    return np.minimum(positions, ends - 1), positions < ends
+    count = size if count is None else count
+    xp = numpy_for(size, count)
+    index = xp.arange(count)[:, None]
+    starts, ends = index * size // count, -(-(index + 1) * size // count)
+    if xp is np:
+        widest = (ends - starts).max(initial=1)
+    else:
+        widest = 1 if count in (0, size) else (size - 1) // jax.core.max_dim(count, 1) + 2
+    positions = starts + xp.arange(widest)
+    return xp.minimum(positions, ends - 1), positions < ends
 
 
 def adaptive_avg_pool(
@@ -198,7 +208,8 @@ def _adaptive_means(input: Array, axes: Ints, counts: tuple[int | None, ...]) ->
         else:
             # A matrix of weights would spread one NaN over every window.
             mask = real.reshape(spread(real.shape, (axis, axis + 1), input.ndim + 1, 1))
-            output = jnp.take(output, positions, axis, mode="clip").mean(axis + 1, where=mask)
+            members = jnp.take(nonempty(output, [axis]), positions, axis, mode="clip")
+            output = members.mean(axis + 1, where=mask)
     return output.astype(input.dtype)
 
 
@@ -259,9 +270,9 @@ def fractional_max_pool(
     axes = spatial_axes(input, dims, channels_last)
     sizes, kernel = sizes_of(input, axes), as_sizes("kernel_size", kernel_size, dims)
     counts, ratios = fractional_target(dims, output_size, output_ratio)
-    counts = counts or tuple(int(n * r) for n, r in zip(sizes, ratios or (), strict=True))
+    counts = counts or tuple(scaled(n, r) for n, r in zip(sizes, ratios or (), strict=True))
     most = tuple(size - k + 1 for size, k in zip(sizes, kernel, strict=True))
-    if not all(1 <= count <= limit for count, limit in zip(counts, most, strict=True)):
+    if any(map(surely_exceeds, (*(1,) * dims, *counts), (*counts, *most))):
         raise ShapeError(
             f"With kernel_size {kernel} and an input of shape {input.shape}, the output size must "
             f"be between 1 and {most}, but is {counts}."
@@ -272,8 +283,8 @@ def fractional_max_pool(
     shifts = jnp.unstack(samples, axis=-1)[:: -1 if dims == 2 else 1]
     members = []
     for shift, limit, count, size in zip(shifts, most, counts, kernel, strict=True):
-        step, shift = (limit - 1) / max(count - 1, 1), shift[..., None]
-        index = np.arange(count).reshape(*(1,) * len(lead), count)
+        step, shift = (limit - 1) / jax.core.max_dim(count - 1, 1), shift[..., None]
+        index = numpy_for(count).arange(count).reshape(*(1,) * len(lead), count)
         starts = ((index + shift) * step).astype(int) - (shift * step).astype(int)
         starts = jnp.where(index == count - 1, limit - 1, starts.clip(0, limit - 1))
         members.append(starts[..., None] + np.arange(size).reshape(*(1,) * index.ndim, size))
@@ -287,7 +298,7 @@ def _samples(samples: Array | None, rng: Array | None, lead: Ints, dims: int) ->
             raise ConfigError("The windows are random: pass rng=, or _random_samples.")
         return jax.random.uniform(as_key(rng), (*lead, dims), jnp.float32)
     samples, batch = as_array(samples, "_random_samples"), math.prod(lead[:-1])
-    if samples.shape[1:] != (lead[-1], dims) or len(samples) < batch:
+    if samples.shape[1:] != (lead[-1], dims) or surely_exceeds(batch, samples.shape[0]):
         raise ShapeError(
             f"_random_samples must have shape (at least {batch}, {lead[-1]}, {dims}) for this "
             f"input, but got {samples.shape}."

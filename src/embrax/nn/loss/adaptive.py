@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -23,6 +24,11 @@ class AdaptiveOutput(NamedTuple):
 
     output: Array
     loss: Array
+
+
+jax.export.register_namedtuple_serialization(
+    AdaptiveOutput, serialized_name="embrax.AdaptiveOutput"
+)
 
 
 class AdaptiveLogSoftmaxWithLoss(Module, metaclass=WritesInit):

@@ -127,7 +127,7 @@ class _Recurrent(Module, metaclass=WritesInit):
 
 def _mark_padding(x: Array, lengths: Any, batch: tuple[int, ...]) -> tuple[Array, Array]:
     """The input `(L, N, features)`, and which of its `(L, N)` steps are not padding."""
-    steps = len(x)
+    steps = x.shape[0]
     is_known = not any(map(is_traced, jax.tree.leaves(lengths)))
     lengths = np.asarray(lengths) if is_known else jnp.asarray(lengths)
     shapes = [batch] if batch else [(), (1,)]

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from embrax.kernels import select
+from embrax.kernels.operators import as_operator, is_for_onnx
 from embrax.kernels.pattern import Attended, Operands, Pattern, in_use
 from embrax.nn.functional.attention.problem import read_problem
 
@@ -97,6 +98,10 @@ def plain(operands: Operands, pattern: Pattern, lead: Array | int) -> tuple[Atte
     total = weights.sum(3, keepdims=True)
     total = jnp.where(total == 0, 1, total) if may_be_empty else total
     weights /= total
+    if is_for_onnx():  # The same, with one operator.
+        weights = as_operator("Softmax", jax.nn.softmax, scores, axis=-1)
+        if may_be_empty and seen is not None:
+            weights = jnp.where(seen.any(3, keepdims=True), weights, 0)
     if pattern.dropout:
         gain = wide.type(1 / (1 - pattern.dropout) if pattern.dropout < 1 else 0)
         weights *= jnp.where(pattern.kept(pattern.query_words, pattern.key_words), gain, 0)

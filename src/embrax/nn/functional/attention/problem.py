@@ -14,6 +14,7 @@ from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.precision import for_products
 from embrax.core.numerics.random import as_key
+from embrax.core.symbolic import is_symbolic, surely_exceeds
 from embrax.core.tracing import is_traced
 from embrax.kernels.pattern import Operands, Pattern
 from embrax.nn.functional.masks import odd_words
@@ -60,13 +61,15 @@ def read_problem(
 
     if scale is not None and np.ndim(scale):
         raise ConfigError(f"scale must be one number, but got shape {np.shape(scale)}.")
+    if scale is None and is_symbolic(query.shape[3]):
+        scale = jnp.asarray(query.shape[3], float) ** -0.5
     if is_traced(scale):
         query, scale = (widen(query) * scale).astype(dtype), 1.0
     parts: dict[str, Any] = {
         "scale": 1 / math.sqrt(query.shape[3] or 1) if scale is None else float(scale),
         "is_causal": bool(is_causal) or window is not None,
     }
-    if window is not None and require_positive("window", window) < length:
+    if window is not None and not surely_exceeds(require_positive("window", window) + 1, length):
         parts["window"] = int(window)
 
     if lengths is not None:
@@ -79,7 +82,7 @@ def read_problem(
         if is_floating(mask):
             bias = mask
         elif mask.shape[1:3] == (1, 1):
-            keys = jnp.broadcast_to(mask, (len(query), 1, 1, source))
+            keys = jnp.broadcast_to(mask, (query.shape[0], 1, 1, source))
             parts |= {"keys": keys & parts.get("keys", True), "keys_lead": False}
         else:
             parts["mask"] = mask

@@ -10,6 +10,7 @@ from jax import Array
 
 from embrax.core.arrays import as_array
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
+from embrax.core.symbolic import surely_exceeds
 from embrax.core.tracing import vary, varying_axes
 from embrax.nn.functional.losses.operands import (
     as_integers,
@@ -51,7 +52,7 @@ def ctc_loss(
     dtype = result_dtype(given)
     (log_probs,) = widen_to(dtype, given if given.ndim == 3 else given[:, None])
     steps, batch, classes = log_probs.shape
-    if not 0 <= require_index("blank", blank) < classes:
+    if require_index("blank", blank) < 0 or surely_exceeds(blank + 1, classes):
         raise ConfigError(f"blank must be a class, from 0 to {classes - 1}, but got {blank}.")
     targets = as_integers(targets, "targets")
     if given.ndim == 2 and targets.ndim == 1:
@@ -68,7 +69,9 @@ def ctc_loss(
         valid &= check_values("sum(target_lengths)", total, total == targets.size, wanted)
         known = on_host(target_lengths)
         # No path spells more labels than it has steps, so that bounds a width that is traced.
-        width = min(targets.size, steps) if known is None else int(known.max(initial=0))
+        width = (
+            jax.core.min_dim(targets.size, steps) if known is None else int(known.max(initial=0))
+        )
         targets = targets.at[(lengths.cumsum() - lengths)[:, None] + jnp.arange(width)[None]].get(
             mode="clip"
         )
@@ -106,7 +109,7 @@ def _log_likelihood(
     states = jnp.full((batch, 2 * width + 1), blank, jnp.int32).at[:, 1::2].set(labels)
     position = jnp.arange(2 * width + 1)[None]
     may_skip = states != _shift(states, 2, blank)
-    running = jnp.arange(len(log_probs))[:, None, None] < frames[None, :, None]
+    running = jnp.arange(log_probs.shape[0])[:, None, None] < frames[None, :, None]
     emitted = jnp.where(running, jnp.take_along_axis(log_probs, states[None], 2), 0)
 
     def advance(paths: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:

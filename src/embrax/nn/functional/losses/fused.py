@@ -15,6 +15,7 @@ from embrax.core.arrays import as_array, as_dtype, available_dtype, is_floating
 from embrax.core.checks import require_choice, require_positive, require_probability
 from embrax.core.errors import ConfigError, ShapeError
 from embrax.core.numerics.precision import product_dtype
+from embrax.core.symbolic import is_symbolic
 from embrax.kernels import select
 from embrax.kernels.portable.chunks import ChunkSizes, map_rows, sum_rows
 from embrax.nn.functional.losses.categorical import count_of, cross_entropies
@@ -134,12 +135,12 @@ def linear_cross_entropy(
         product = jnp.promote_types(product, available_dtype(options.acc_dtype))
     wide = jnp.promote_types(wide_dtype(dtype), product)
     rows = input.astype(product).reshape(math.prod(batch), input.shape[-1])
-    sizes = _chunk_sizes(options, len(rows), rows.shape[1], math.prod(outputs))
+    sizes = _chunk_sizes(options, rows.shape[0], rows.shape[1], math.prod(outputs))
     layer = matrix.astype(product), None if bias is None else bias.astype(wide), weight
     result = _run((rows, goal), layer, sizes, smoothing, wide, reduction != "none")
     if reduction == "none":
         return result.reshape(batch + outputs[1:]).astype(dtype)
-    return reduce_total(result, len(rows), reduction, dtype, count_of(goal, weight, wide))
+    return reduce_total(result, rows.shape[0], reduction, dtype, count_of(goal, weight, wide))
 
 
 def _read_rows(
@@ -166,7 +167,9 @@ def _read_rows(
 def _chunk_sizes(
     options: LinearCrossEntropyOptions, rows: int, features: int, logits: int
 ) -> ChunkSizes:
-    if options.batch_chunk_size is not None:
+    if is_symbolic(rows):  # Such rows are not cut into chunks.
+        size = 1
+    elif options.batch_chunk_size is not None:
         size = options.batch_chunk_size
     elif options.chunking_method == "auto":
         return select.loss_chunks(rows, features, logits)
@@ -197,7 +200,7 @@ def _run(
         if is_masked:
             logits = jnp.where(jnp.arange(count + spare)[None] < count, logits, -jnp.inf)
         else:
-            logits = logits[:, :count].reshape(len(input), *outputs)
+            logits = logits[:, :count].reshape(input.shape[0], *outputs)
         if bias is not None:
             logits = logits + bias[None]
         return cross_entropies(logits, goal, weight, smoothing)

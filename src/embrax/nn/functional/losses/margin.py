@@ -8,6 +8,7 @@ from jax import Array
 from embrax.core.arrays import as_array
 from embrax.core.checks import require_choice
 from embrax.core.errors import ShapeError
+from embrax.core.symbolic import is_symbolic
 from embrax.kernels.portable.chunks import ChunkSizes, map_rows
 from embrax.nn.functional.losses.categorical import label_weights
 from embrax.nn.functional.losses.operands import (
@@ -81,7 +82,7 @@ def multilabel_margin_loss(
     labels = read_labels(target, classes, -1, "the end marker")
     index, counted, valid = (part.reshape(scores.shape) for part in labels)
     listed = jnp.cumsum(~counted, 1) == 0
-    size = max(_PAIRS_IN_A_CHUNK // classes**2, 1)
+    size = 1 if is_symbolic(classes) else max(_PAIRS_IN_A_CHUNK // classes**2, 1)
     losses = map_rows(_pairwise_hinge, ChunkSizes(size, size), (scores, index, listed), None)
     losses = poison((valid | ~counted).all(1), losses)
     return reduce_losses(losses.reshape(input.shape[:-1]), reduction, dtype)

@@ -14,6 +14,7 @@ from embrax.core.arrays import as_array, is_floating
 from embrax.core.errors import ConfigError, IndexRangeError, ShapeError
 from embrax.core.forward.faults import require_valid
 from embrax.core.numerics.precision import has_wide_losses
+from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import is_traced
 
 
@@ -136,6 +137,8 @@ def as_integers(value: Any, name: str) -> Array:
 
 def within(values: Any, low: int, high: int) -> Any:
     """`low <= values <= high`, also for bounds that the integer dtype cannot hold."""
+    if is_symbolic(high):
+        return (values.astype(int) >= low) & (values.astype(int) <= high)
     limits = np.iinfo(values.dtype)
     low, high = max(low, int(limits.min)), min(high, int(limits.max))
     if low > high:
