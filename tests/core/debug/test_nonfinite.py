@@ -89,6 +89,13 @@ def test_a_bad_weight_or_field_is_named_with_the_first_layer_to_meet_it(holder, 
     assert (found.path, found.source) == ("blocks.2.fc", "blocks.2.fc.bias")
 
 
+class Masked(ex.Module):
+    kernel: object
+
+    def __call__(self, x, mask):
+        return self.kernel(x, mask)
+
+
 @jax.custom_vjp
 def wrong_gradient(x):
     return x
@@ -118,6 +125,20 @@ def test_masks_and_missing_targets_that_do_no_harm_are_not_blamed():
     batch = BATCH | {"y": np.where(BATCH["y"] == 0, np.nan, 1)}
     assert ex.find_nonfinite(loss_fn, stack(blocks()).init(KEY), batch) is None
     assert ex.find_nonfinite(loss_fn, stack(blocks(2, -1)).init(KEY), batch).path == "blocks.2"
+
+
+@pytest.mark.slow
+def test_a_kernel_that_overflows_is_blamed_and_not_its_mask():
+    def loss_fn(model, batch):
+        return model(batch["x"], batch["mask"])
+
+    kernel = jax.jit(lambda x, mask: F.softmax(x * x + mask, -1))
+    model = nn.Stack([Masked(kernel)])
+    batch = {"x": np.full(2, 1e30), "mask": np.array([0, -np.inf]), "names": np.array(["a", "b"])}
+    found = ex.find_nonfinite(loss_fn, model, batch)
+    assert (found.path, found.source) == ("0", None)
+    found = ex.find_nonfinite(loss_fn, model, {"x": np.ones(2), "mask": np.full(2, -np.inf)})
+    assert (found.path, found.source) == ("0", "batch['mask']")
 
 
 @pytest.mark.slow

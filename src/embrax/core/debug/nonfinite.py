@@ -85,6 +85,10 @@ def _likeliest(values: Iterable[_Value]) -> _Origin | None:
     return min(suspects, key=lambda x: x[:2])[2] if suspects else None
 
 
+def _has_only_masks(values: Iterable[_Value]) -> bool:
+    return all(x.may_be_mask for x in values if x.origin)
+
+
 def _has_layers(traced: Any) -> bool:
     return any(layer_of(eqn.source_info.name_stack) is not None for eqn in equations_in(traced))
 
@@ -117,9 +121,17 @@ class _Interpreter:
                 return self._while(params, operands, path)
             if name == "scan" and params["length"]:
                 return self._scan(equation, operands, path)
-        inherited = _likeliest(operands)
-        origin = inherited.met_by(path) if inherited else _Origin(next(self.clock), path)
-        return [_checked(x, origin) for x in equation.run(*(x.array for x in operands))]
+        inherited, own = _likeliest(operands), _Origin(next(self.clock), path)
+        origin = inherited.met_by(path) if inherited else own
+        results = [_checked(x, origin) for x in equation.run(*(x.array for x in operands))]
+        if inherited and _has_only_masks(operands) and not _has_only_masks(results):
+            # An attention kernel may overflow by itself. Then it does so without the mask too.
+            unmasked = (
+                jnp.nan_to_num(x.array, neginf=1) if x.origin else x.array for x in operands
+            )
+            if any(_checked(x, own).origin for x in equation.run(*unmasked)):
+                return [x._replace(origin=x.origin and own) for x in results]
+        return results
 
     def _while(self, params: Mapping[str, Any], operands: list[_Value], path: str | None) -> Any:
         first = params["cond_nconsts"]
@@ -151,7 +163,7 @@ def first_nonfinite(
     pairs, structure = jax.tree.flatten_with_path((arrays, data))
     inputs = {}
     for index, ((side, name, *keys), x) in enumerate(pairs):
-        if is_array(x):
+        if isinstance(x, jax.Array) or (is_array(x) and x.dtype.kind not in "OSUMm"):
             source = name.key + jax.tree_util.keystr(tuple(keys))
             origin = _Origin(index - len(pairs), None, source, is_data=side.idx == 1)
             inputs[index] = _checked(jnp.asarray(x), origin)
