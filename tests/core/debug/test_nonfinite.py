@@ -64,7 +64,7 @@ HOLDERS = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 @pytest.mark.parametrize("is_backward", [True, False])
 def test_a_fault_in_each_block_in_turn_is_found(holder, is_backward):
@@ -104,7 +104,6 @@ def wrong_gradient(x):
 wrong_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent / 0,))
 
 
-@pytest.mark.slow
 def test_of_two_faults_the_one_that_runs_first_is_named():
     def path(first, second):
         layers = nn.Linear(3, 3), nn.Sequential(first), nn.Linear(3, 3), nn.Sequential(second)
