@@ -83,6 +83,18 @@ def test_greedy_generation_runs_in_onnx_runtime(tmp_path):
     np.testing.assert_array_equal(tokens, continued(model, **prompts))
 
 
+@pytest.mark.slow
+def test_the_loss_of_padded_documents_exports_with_symbolic_sizes():
+    model = built("llama-lora").eval()
+
+    @jax.jit
+    def loss(ids, mask):
+        return model.loss(ids, attention_mask=mask, segment_ids=ids // 20)
+
+    exported = jax.export.export(loss)(*symbolic(text(2, 6), {1: "length"}))
+    assert_matches([exported.call(*text(3, 9).values())], [loss(*text(3, 9).values())])
+
+
 def test_a_step_with_a_cache_is_serialised():
     model, ids = built("llama-lora").eval(), text(3, 7)["input_ids"].astype(np.int32)
     batch, tokens, slots = jax.export.symbolic_shape("batch, tokens, slots")

@@ -88,9 +88,8 @@ def require_method(model: Any, method: str, user: str, *args: Any, **kwargs: Any
 
 def latest_token(mask: Any) -> Array:
     """For each place, the index of the last token up to there, or -1 before the first."""
-    return jax.lax.cummax(
-        jnp.where(mask, jnp.indices(mask.shape, sparse=True)[-1], -1), mask.ndim - 1
-    )
+    places = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1)
+    return jax.lax.cummax(jnp.where(mask, places, -1), mask.ndim - 1)
 
 
 def documents_of(segment_ids: Any, mask: Any = None) -> Array:
