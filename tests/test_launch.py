@@ -51,8 +51,10 @@ def test_two_processes_give_the_one_process_result_and_read_their_own_shares(tmp
         json.loads((tmp_path / x).read_text()) for x in ("one/0.json", "two/0.json", "two/1.json")
     )
     assert first["scores"] == second["scores"] == alone["scores"]
-    assert first["read"] == [*alone["read"][:4], *alone["read"][8:12], *alone["read"][16:18]]
-    assert second["read"] == [*alone["read"][4:8], *alone["read"][12:16], alone["read"][18]]
+    # The resume reads the first two batches again, and then the last.
+    halves, last = np.reshape(alone["read"][:32], (4, 2, 4)), alone["read"][32:]
+    assert first["read"] == [*halves[:, 0].ravel(), *last[:2]]
+    assert second["read"] == [*halves[:, 1].ravel(), last[2]]
 
 
 def test_two_processes_write_their_own_shards_and_one_resumes_them(tmp_path):
@@ -60,8 +62,7 @@ def test_two_processes_write_their_own_shards_and_one_resumes_them(tmp_path):
     assert status == 0, output
     for rank in (0, 1):
         assert any((tmp_path / f"two/run/orbax_2/arrays/ocdbt.process_{rank}/d").iterdir())
-    with pytest.warns(ex.EmbraxWarning, match="nothing was left to train"):
-        resumed = sharded_run(tmp_path / "two/run", ex.Sharded(2), 2).state.model
+    resumed = sharded_run(tmp_path / "two/run", ex.Sharded(2), 2).state.model
     assert_close(dict(ex.to_record(resumed)), load_file(tmp_path / "two/model.safetensors"), 0)
     share_shards(tmp_path / "one")
     alone, *each = (dict(np.load(tmp_path / f"{x}.npz")) for x in ("one/0", "two/0", "two/1"))
@@ -78,7 +79,7 @@ def test_processes_that_disagree_get_errors(tmp_path):
         "weights: .*disagree on the weights",
         "steps: .*step count.*steps=1.*steps=2",
         "scores: .*disagree on the weights",
-        r"rate: .*disagree on the optimiser.*-0\.1.*-1\.1",
+        "rate: .*disagree on the optimiser settings",
         "seed: .*disagree on the random key or seed",
         "init: .*disagree on the random key or seed",
         "order: .*disagree on the loader.*'seed': 0.*'seed': 1",

@@ -37,6 +37,8 @@ def test_it_resumes_to_the_same_bits(options, tmp_path):
     assert list(ex.trainable(resumed.model)) == ["0.weight", "1.weight", "1.bias", "3.weight"]
     assert_close((resumed.model, resumed.opt_state), (whole.model, whole.opt_state), 0)
 
+    assert train(resumed, 7, **options).steps == 7
+
     other = new_state(ex.freeze(batchnorm_net(), "0"), optax.adam(0.1))
     with pytest.raises(ex.RecordError, match=r"mu/0\.weight is absent here"):
-        train(other, 7, **options)
+        train(other, 8, **options)

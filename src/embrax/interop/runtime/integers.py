@@ -58,7 +58,8 @@ def narrowed(value: Any) -> Any:
             fits, shown = short == x, x.astype(np.float32)
             short = jnp.where(fits, short, invalid(short.dtype))
         message = "An integer result holds {}, which does not fit int32. Turn on jax_enable_x64."
-        require_valid(fits, shown, message, ShapeError)
+        # The cast of an infinity saturates, and models such as T5 make one only to discard it.
+        require_valid(fits | (abs(shown) >= 2.0**63), shown, message, ShapeError)
         return short
 
     return _map(narrow, value)
