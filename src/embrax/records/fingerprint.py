@@ -41,7 +41,7 @@ def _fingerprint(xp: Any, array: Any) -> Any:
 
 def _sketch(xp: Any, array: Any) -> Any:
     values = xp.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
-    weights = _hashed_places(xp, array.shape).astype(np.float32) / 2**31 - 1
+    weights = _hashed_places(xp, array.shape).astype(np.float32) / 2.0**31 - 1
     return xp.stack([xp.sqrt((values * values).sum()), (values * weights).sum()])
 
 

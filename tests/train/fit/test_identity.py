@@ -165,6 +165,17 @@ def test_a_loss_that_differs_only_in_its_gradient_is_another(tmp_path):
         small(tmp_path, 3, loss=halved)
 
 
+def test_large_weights_are_told_apart_by_more_than_rounding(tmp_path):
+    def state(change):
+        model = nn.Linear(3, 30_000).init(jax.random.key(0))
+        return new_state(ex.replace(model, {"weight": change(np.array(model.weight))}))
+
+    small(tmp_path, 1, state(lambda x: x))
+    assert small(tmp_path, 2, state(lambda x: np.nextafter(x, np.float32(1)))).steps == 2
+    with pytest.raises(ex.ConfigError, match="starting weights at weight"):
+        small(tmp_path, 3, state(lambda x: x[::-1]))
+
+
 def test_another_transform_is_other_data(tmp_path):
     def loader(scale):
         return ex.DataLoader(examples(8), 4, transform=lambda x, _: x | {"x": scale * x["x"]})
