@@ -43,6 +43,7 @@ def shapes(values):
     return {x.name: x.shape for x in values}
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_inputs_are_named_after_parameters_and_outputs_after_keys(path):
     model, gain = Scorer(nn.Embedding(9, 3)).init(KEY), np.float32(2)
     example = np.zeros((2, 4), np.int64), {"bias": normal(3)}, True

@@ -17,7 +17,7 @@ def trial_inputs(inputs: Sequence[Input], sizes: Mapping[str, int], run: Any) ->
     """Arrays like the example's, at its sizes and at others that `run` takes."""
 
     def is_taken(sizes: Mapping[str, int]) -> bool:
-        types = [jax.ShapeDtypeStruct(x.shape(sizes), x.example.dtype) for x in inputs]
+        types = [x.as_traced(sizes) for x in inputs]
         try:
             jax.eval_shape(run, *types)
         except Exception:  # A model may refuse a size in any way, as by `assert`.

@@ -38,6 +38,11 @@ class Input(NamedTuple):
         free = {axis: x.multiple * sizes[x.name] for axis, x in self.free.items()}
         return tuple(free.get(axis, size) for axis, size in enumerate(self.example.shape))
 
+    def as_traced(self, sizes: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+        """That shape, and the dtype in which JAX takes the example."""
+        dtype = jax.dtypes.canonicalize_dtype(self.example.dtype)
+        return jax.ShapeDtypeStruct(self.shape(sizes), dtype)
+
 
 def named_leaves(tree: Any, root: str = "") -> dict[str, Any]:
     paths = jax.tree.leaves_with_path(tree)

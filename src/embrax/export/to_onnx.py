@@ -128,7 +128,7 @@ def _trace(run: Any, weights: Any, inputs: Sequence[Input], sizes: Any) -> tuple
     """The jaxpr for all sizes of the free axes, and the names of its results."""
 
     def traced_for(sizes: Any) -> Any:
-        types = [jax.ShapeDtypeStruct(x.shape(sizes), x.example.dtype) for x in inputs]
+        types = [x.as_traced(sizes) for x in inputs]
         with for_onnx():
             return jax.make_jaxpr(run, return_shape=True)(weights, *types)
 
