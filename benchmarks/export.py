@@ -96,7 +96,7 @@ def main(arguments):
                 calls, both, [x[:rows] for x in inputs]
             )
     if timed:
-        timing.compare(timed, rounds=15)
+        timing.compare(timed, rounds=31)
 
 
 if __name__ == "__main__":

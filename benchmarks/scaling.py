@@ -1,10 +1,11 @@
 """How the step scales: over two devices, with accumulation, and with depth.
 
-python -m benchmarks.scaling [devices] [engines] [accumulation] [depth] [stack]
+python -m benchmarks.scaling [devices] [engines] [accumulation] [guards] [depth] [stack]
 """
 
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,8 +20,8 @@ def trainer(workload, **options):
     return with_embrax.trainer(workload, with_embrax.init(workload, 0.1), **options)
 
 
-def compare(title, contestants):
-    times = timing.interleaved(contestants)
+def compare(title, contestants, **options):
+    times = timing.interleaved(contestants, **options)
     first = next(iter(times.values()))
     rows = ((name, timing.milliseconds(x), timing.ratio(x, first)) for name, x in times.items())
     timing.print_table((title, "step ms", "time over the first row's"), *rows)
@@ -61,6 +62,15 @@ def accumulation():
         "accumulate=4 over 64": trainer(workload, accumulate=4),
     }
     compare("ResNet", contestants)
+
+
+def guards():
+    """What the range checks cost: the same step, traced with nothing to collect their faults."""
+    for name in ("gpt", "resnet"):
+        bare, checked = (trainer(workloads.WORKLOADS[name]()) for _ in range(2))
+        with mock.patch("embrax.train.gradients.with_faults", lambda fn: (fn(), None)):
+            bare()
+        compare(name, {"without checks": bare, "with": checked}, rounds=31, seconds=0)
 
 
 def compiled(workload):
@@ -104,6 +114,6 @@ def stack():
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     print(timing.machine(), "\n")
-    for part in (devices, engines, accumulation, depth, stack):
+    for part in (devices, engines, accumulation, guards, depth, stack):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()
