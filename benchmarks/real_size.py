@@ -97,7 +97,8 @@ def inference(models, x, predicts=False):
 
 def steps(models, batch, our_loss, their_loss):
     (model, twins), tensors = models, list(map(torch.from_numpy, batch))
-    state, batch = ex.TrainState.create(model, OPTIMIZER, KEY), jax.device_put(batch)
+    state = ex.TrainState.create(model, OPTIMIZER, KEY, training=model.training)
+    batch = jax.device_put(batch)
     step = ex.make_train_step(lambda m, b: our_loss(m, *b), donate=True)
 
     def ours():

@@ -119,7 +119,8 @@ def test_a_folder_loads_into_shards_and_trains_as_on_one_device(name, tmp_path):
 
     def trained(model, strategy):
         step = ex.make_train_step(lambda m, x: jnp.sin(m(x)).mean(), strategy)
-        return ex.params(step(ex.TrainState.create(model, optax.sgd(1), KEY), x)[0].model)
+        state = ex.TrainState.create(model, optax.sgd(1), KEY, training=False)
+        return ex.params(step(state, x)[0].model)
 
     ours = trained(loaded, strategy)
     for path, value in trained(model, None).items():

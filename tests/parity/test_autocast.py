@@ -12,7 +12,7 @@ import embrax as ex
 from embrax import nn
 from embrax.models import GPT2, ResNet
 from tests.parity.models.test_gpt2_and_resnet import resnet18_in_torch
-from tests.support import KEY, new_state
+from tests.support import KEY
 
 RNG = np.random.default_rng(0)
 IMAGES, ROWS = (RNG.standard_normal(x, np.float32) for x in [(8, 8, 32, 32), (16, 96, 32)])
@@ -58,7 +58,8 @@ FAMILIES = {
 
 def ours(model, loss_fn, batch):
     """The gradients in float32, and under autocast."""
-    state = new_state(model, optax.chain(optax.trace(0.0), optax.set_to_zero()))
+    keeps_gradients = optax.chain(optax.trace(0.0), optax.set_to_zero())
+    state = ex.TrainState.create(model, keeps_gradients, KEY, training=model.training)
     steps = (ex.make_train_step(loss_fn, autocast=x) for x in (None, jnp.bfloat16))
     return [step(state, batch)[0].opt_state[0].trace for step in steps]
 

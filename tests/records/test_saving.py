@@ -211,8 +211,9 @@ def test_two_processes_save_and_load_a_model_that_spans_them(path):
     np.testing.assert_equal(load_file(path)["weight"], np.arange(8.0).reshape(4, 2) * 1e5)
 
 
-def test_a_model_inside_a_mapping_is_refused_with_the_fix(model, path):
+def test_a_model_inside_a_mapping_is_saved_under_its_key(model, path):
+    for held in (model, ex.to_record(model)):
+        ex.save({"net": held, "epoch": 3}, path)
+        assert_holds(ex.load(net(), path, prefix="net.", ignore="epoch"), net_arrays())
     with pytest.raises(ex.RecordError, match=r"net in the record is a Sequential.*ex\.to_record"):
-        ex.save({"net": model, "epoch": 3}, path)
-    ex.save({"net": ex.to_record(model), "epoch": 3}, path)
-    assert_holds(ex.load(net(), path, prefix="net.", ignore="epoch"), net_arrays())
+        ex.load_record(net(), {"net": model})

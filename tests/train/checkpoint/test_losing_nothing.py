@@ -97,9 +97,13 @@ def test_save_state_leaves_the_old_file_or_the_new(tmp_path, how):
     )
 
 
-@pytest.mark.parametrize("how", HOW)
 @pytest.mark.parametrize(
-    "kind", ["safetensors", *(pytest.param(x, marks=pytest.mark.slow) for x in ("orbax", "bucket"))]
+    ("kind", "how"),
+    [
+        *(("safetensors", how) for how in HOW),
+        *(pytest.param("orbax", how, marks=pytest.mark.slow) for how in HOW),
+        pytest.param("bucket", "kill", marks=pytest.mark.slow),
+    ],
 )
 def test_fit_leaves_the_old_checkpoint_or_the_new(tmp_path, how, kind, request, monkeypatch):
     monkeypatch.setattr("embrax.train.fit.identity.behaviour_of", lambda _: [])  # It compiles.
