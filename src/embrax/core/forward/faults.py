@@ -222,6 +222,7 @@ def _batched(operands: Any, axes: Any) -> Any:
 _report.def_impl(lambda fault: [])
 _report.def_abstract_eval(lambda fault: [])
 mlir.register_lowering(_report, lambda ctx, fault: [])
-partial_eval.dce_rules[_report] = lambda _, equation: ([True], equation)
+# A statement is never dead code. The equation is the last argument in every release of JAX.
+partial_eval.dce_rules[_report] = lambda *given: ([True], given[-1])
 batching.primitive_batchers[_report] = _batched
 ad.primitive_jvps[_report] = lambda faults, _: (_report.bind(*faults), [])
