@@ -131,9 +131,15 @@ def schedule_count(opt_state: Any) -> Any:
     return next((x.count for x in states_in(opt_state) if type(x).__name__ in kinds), None)
 
 
-def hyperparams_in(opt_state: Any) -> list[Any]:
-    """The states of `optax.inject_hyperparams`."""
-    return [x for x in states_in(opt_state) if "hyperparams" in x._fields]
+def settable_hyperparams(opt_state: Any) -> dict[str, Any]:
+    """By name, those under `optax.inject_hyperparams` that no schedule sets."""
+    states = (x for x in states_in(opt_state) if "hyperparams" in x._fields)
+    return {
+        name: value
+        for state in states
+        for name, value in state.hyperparams.items()
+        if name not in getattr(state, "hyperparams_states", ())
+    }
 
 
 def without_settings(opt_state: Any) -> Any:
@@ -143,10 +149,7 @@ def without_settings(opt_state: Any) -> Any:
 
 
 def with_hyperparams(opt_state: Any, values: Mapping[str, Any]) -> Any:
-    states = hyperparams_in(opt_state)
-    settable = {
-        k for x in states for k in x.hyperparams if k not in getattr(x, "hyperparams_states", ())
-    }
+    settable = settable_hyperparams(opt_state).keys()
     if unknown := values.keys() - settable:
         raise ConfigError(
             f"The optimiser has no hyperparameter {min(unknown)!r} to set, but only "

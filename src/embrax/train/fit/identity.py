@@ -19,7 +19,7 @@ from embrax.core.processes import to_host
 from embrax.core.static import Static, entries
 from embrax.data.identity import data_fingerprint
 from embrax.records.fingerprint import are_alike, sketch
-from embrax.train.optimizers import behaviour_of, hyperparams_in
+from embrax.train.optimizers import behaviour_of, settable_hyperparams
 from embrax.train.state import TrainState
 from embrax.train.states import items_of, states_of
 
@@ -40,16 +40,10 @@ def _sketched(array: Any) -> Any:
 
 
 def hyperparams_of(state: TrainState) -> dict[str, Any]:
-    """Those under `optax.inject_hyperparams` that no schedule sets."""
-    numbered = hyperparams_in(state.structure.numbered_moments)
-    fixed = (
-        (k, i)
-        for x in numbered
-        for k, i in x.hyperparams.items()
-        if k not in getattr(x, "hyperparams_states", ())
-    )
+    """The values of a state's `settable_hyperparams`."""
+    numbered = settable_hyperparams(state.structure.numbered_moments)
     one = state.with_variables() if numbered else state
-    return {name: one.moment(index) for name, index in fixed}
+    return {name: one.moment(index) for name, index in numbered.items()}
 
 
 def start_of(states: Any) -> dict[str, Any]:
