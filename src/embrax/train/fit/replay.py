@@ -50,10 +50,12 @@ class FirstSteps:
             is_half,
         )
         self._closed_over, self._expected = ClosedOver([watched]), None
+        # A copy of the source that was never installed has no version.
+        own_version = [x.version for x in importlib.metadata.distributions(name="embrax")][:1]
         self._setting = {
             "layout": [layout, jax.process_count()],
             "platform": jax.default_backend(),
-            "software": [jax.__version__, importlib.metadata.version("embrax")],
+            "software": [jax.__version__, *own_version],
         }
         self.record: dict[str, Any] | None = None
 
