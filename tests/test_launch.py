@@ -102,9 +102,12 @@ def test_a_killed_worker_is_restarted_and_the_run_ends_as_an_unbroken_one(tmp_pa
     assert next(at for at, line in lines if "restart 1 of 1" in line) - killed_at < 15
     broken, unbroken = (load_file(tmp_path / f"{x}.safetensors") for x in ("broken", "unbroken"))
     assert_close(broken, unbroken, 0)
-    assert output.count("signalled: exit 143 at 4") == 2
+    # The signal comes in step 3. The processes next ask each other there or, if steps are quick,
+    # at the report of step 4.
+    first, second = re.findall("signalled: exit 143 at ([34])$", output, re.MULTILINE)
+    assert first == second
     assert len(re.findall("slow: exit 143 at [345]", output)) == 2
-    assert (tmp_path / "signalled" / "step-000000004.safetensors").exists()
+    assert (tmp_path / "signalled" / f"step-00000000{first}.safetensors").exists()
 
 
 def test_output_is_labelled_and_one_failure_ends_the_rest_with_its_status(tmp_path):
