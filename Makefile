@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_NUM_CPU_DEVICES=4 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+JAX_VERSION = $(shell $(BIN)/python -c "from importlib import metadata; print(metadata.version('jax'))")
 NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
 # pip compiles nothing, since most of what it installs is never imported. Python caches the rest.
@@ -35,21 +36,20 @@ parity: $(VENV)/vision
 # JAX would try to start the devices whose compilers are installed, so those get their own folder.
 compile:
 	@$(MAKE) --no-print-directory VENV=$(VENV)-compile $(VENV)-compile/.with-compilers
-	$(VENV)-compile/bin/python -m pip install --quiet --no-compile 'jax[tpu]==0.10.2' || \
-		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."
 	$(NO_NETWORK) env JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
 		TPU_WORKER_HOSTNAMES=localhost $(VENV)-compile/bin/python -m pytest -q tests/compile $(ARGS)
 
-test-device: $(VENV)/.with-test
+test-device: $(VENV)/.with-test $(VENV)/.with-driver
 	$(BIN)/python -m tests.device $(ARGS)
 
-bench-gpu: $(VENV)/.with-bench
+bench-gpu: $(VENV)/.with-bench $(VENV)/.with-driver
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.sweep && $(BIN)/python -m benchmarks.real_size)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.language)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.language && $(BIN)/python -m benchmarks.narrow)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.startup)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "embrax needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
@@ -57,9 +57,14 @@ $(BIN)/python:
 
 # CUDA's packages come without their dependencies: gigabytes that only a real GPU uses.
 $(VENV)/.with-compilers: $(VENV)/.with-compile
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==0.10.2 \
-		jax-cuda13-plugin==0.10.2 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==$(JAX_VERSION) \
+		jax-cuda13-plugin==$(JAX_VERSION) 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	$(BIN)/python -m pip install --quiet --no-compile 'jax[tpu]==$(JAX_VERSION)' || \
+		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."
 	@touch $@
+
+$(VENV)/.with-driver: | $(BIN)/python
+	if nvidia-smi >/dev/null 2>&1; then $(BIN)/python -m pip install --quiet 'jax[cuda13]' && touch $@; fi
 
 # torchvision's compiled operators need a CUDA build of torch, so only the tests that know that see it.
 $(VENV)/vision: $(VENV)/.with-parity

@@ -16,17 +16,7 @@ import transformers
 import embrax as ex
 from benchmarks import timing
 from benchmarks.real_size import KEY, RNG, steps
-
-SMOLLM2 = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
-NEW_TOKENS = 32
+from benchmarks.workloads import NEW_TOKENS, SMOLLM2
 
 
 def models(family="Llama", head="ForCausalLM", sizes=SMOLLM2):

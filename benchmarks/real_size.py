@@ -1,9 +1,10 @@
-"""ResNet-18 and distilgpt2 at their real size, with random weights: embrax beside PyTorch.
+"""ResNet-18, distilgpt2 and a BERT of 4 layers, with random weights: embrax beside PyTorch.
 
 python -m benchmarks.real_size [PART ...] [--eager]
 
-The parts are resnet-inference, resnet-predict, resnet-step, gpt-inference and gpt-step.
-`--eager` leaves out `torch.compile`, which takes minutes to start.
+The parts are resnet-inference, resnet-predict and gpt-inference, and for each of resnet, gpt and
+bert a -step in float32 and an -autocast step in bfloat16. `--eager` leaves out `torch.compile`,
+which takes minutes to start.
 """
 
 import functools
@@ -24,7 +25,7 @@ from embrax.nn import functional as F
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 IMAGES, LABELS = RNG.standard_normal((8, 3, 224, 224), np.float32), np.arange(8)
 IDS = RNG.integers(0, 50257, (4, 128))
-BATCHES = 16  # For one call of ex.predict, whose tracing is timed too.
+BATCHES = 8  # For one call of ex.predict, whose tracing is timed too.
 
 
 class TorchResNet(torch.nn.Module):
@@ -74,9 +75,21 @@ def gpts():
     return model, {"torch": twin, "torch.compile": twin}
 
 
+def berts():
+    def twin():
+        torch.manual_seed(0)
+        config = transformers.BertConfig(num_hidden_layers=4)
+        return transformers.BertForSequenceClassification(config)
+
+    model = ex.load_record(
+        ex.models.Bert(num_hidden_layers=4, head="sequence"), twin().state_dict()
+    )
+    return model, {"torch": twin, "torch.compile": twin}
+
+
 def inference(models, x, predicts=False):
     (model, twins), tensor = models, torch.from_numpy(x)
-    ours = functools.partial(jax.jit(lambda m, x: m(x)), model.eval(), jax.device_put(x))
+    ours = functools.partial(ex.jit(lambda m, x: m(x)), model.eval(), jax.device_put(x))
 
     def theirs(twin):
         @torch.inference_mode()
@@ -95,11 +108,13 @@ def inference(models, x, predicts=False):
     return {"embrax": lambda: ex.predict(model, [x] * BATCHES)} | repeated
 
 
-def steps(models, batch, our_loss, their_loss):
+def steps(models, batch, our_loss, their_loss, autocast=False):
     (model, twins), tensors = models, list(map(torch.from_numpy, batch))
     state = ex.TrainState.create(model, OPTIMIZER, KEY, training=model.training)
     batch = jax.device_put(batch)
-    step = ex.make_train_step(lambda m, b: our_loss(m, *b), donate=True)
+    step = ex.make_train_step(
+        lambda m, b: our_loss(m, *b), autocast="bfloat16" if autocast else None, donate=True
+    )
 
     def ours():
         nonlocal state
@@ -112,11 +127,13 @@ def steps(models, batch, our_loss, their_loss):
 
         def train():
             optimizer.zero_grad()
-            (loss := their_loss(twin, *tensors)).backward()
+            with torch.autocast("cpu", torch.bfloat16, autocast):
+                loss = their_loss(twin, *tensors)
+            loss.backward()
             optimizer.step()
             return loss.detach()
 
-        np.testing.assert_allclose(train(), first, rtol=0.01)  # The dropout masks differ.
+        np.testing.assert_allclose(train(), first, 0.01, 0.1)  # The dropout masks differ.
         return train
 
     first = float(ours())
@@ -131,19 +148,27 @@ def built(twins):
             yield name, torch.compile(make())
 
 
-PARTS = {
-    "resnet-inference": lambda: inference(resnets(), IMAGES),
-    "resnet-predict": lambda: inference(resnets(), IMAGES, predicts=True),
-    "resnet-step": lambda: steps(
+STEPS = {
+    "resnet": lambda: (
         resnets(),
         (IMAGES, LABELS),
         lambda m, x, y: F.cross_entropy(m(x), y),
         lambda m, x, y: T.cross_entropy(m(x), y),
     ),
-    "gpt-inference": lambda: inference(gpts(), IDS[:1, :16]),
-    "gpt-step": lambda: steps(
-        gpts(), (IDS,), ex.models.GPT2.loss, lambda m, x: m(x, labels=x).loss
+    "gpt": lambda: (gpts(), (IDS,), ex.models.GPT2.loss, lambda m, x: m(x, labels=x).loss),
+    "bert": lambda: (
+        berts(),
+        (RNG.integers(3, 30000, (8, 128)), LABELS % 2),
+        lambda m, x, y: F.cross_entropy(m(x), y),
+        lambda m, x, y: m(x, labels=y).loss,
     ),
+}
+PARTS = {
+    "resnet-inference": lambda: inference(resnets(), IMAGES),
+    "resnet-predict": lambda: inference(resnets(), IMAGES, predicts=True),
+    "gpt-inference": lambda: inference(gpts(), IDS[:1, :16]),
+    **{f"{name}-step": lambda x=x: steps(*x()) for name, x in STEPS.items()},
+    **{f"{name}-autocast": lambda x=x: steps(*x(), True) for name, x in STEPS.items()},
 }
 
 

@@ -130,3 +130,15 @@ def lstm():
 
 
 WORKLOADS = {"mlp": mlp, "resnet": resnet, "mobilenet": mobilenet, "gpt": gpt, "lstm": lstm}
+
+
+SMOLLM2 = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+NEW_TOKENS = 32

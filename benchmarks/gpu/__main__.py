@@ -108,6 +108,10 @@ def main():
         if unknown := [name for name in given if name.split("@")[0] not in known]:
             parser.error(f"{unknown[0]} is not one of {', '.join(known)}")
 
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    if not options.tiny and subprocess.check_output(probe, text=True).strip() == "cpu":
+        return "JAX finds no accelerator. Run pip install 'jax[cuda13]', or pass --tiny for a CPU."
+
     shared = {"tiny": options.tiny, "rounds": options.rounds, "profile": bool(options.profile)}
     results = {}
     for first in range(0, len(options.models), options.at_once):

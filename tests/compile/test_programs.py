@@ -17,6 +17,7 @@ from embrax import nn
 from embrax.nn import functional as F
 
 H100, V5E = "h100:1", "v5e:2x2"
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 BOTH = pytest.mark.parametrize("topology", [H100, V5E])
 
 
@@ -67,6 +68,8 @@ def test_a_step_s_temporaries_are_bounded(name, topology, gigabytes):
     ],
 )
 def test_attention_is_a_kernel_and_holds_no_scores(name, topology, kernel):
+    if topology == H100 and not HAS_TRITON:
+        pytest.skip("this JAX has no Pallas Triton, and cuDNN takes no key for its dropout")
     found, length = estimated(name, topology), 512 if name == "bert" else 1024
     assert len(lines(found, f"custom_call_target=.*{kernel}")) >= 3
     assert lines(found, rf"\[\d+,12,{length},{length}\]") == []
@@ -115,7 +118,9 @@ def test_a_step_that_is_too_large_does_not_fit(topology):
     batch = jax.ShapeDtypeStruct((8, 1 << 17), jnp.float32)
     given = nn.Linear(1 << 17, 1 << 16), optax.adam(1), mean_square, batch
     found = ex.estimate(*given, spread_over(topology))
-    assert found.device_bytes == pytest.approx(85e9 if topology == H100 else 16.9e9, rel=0.01)
+    assert found.device_bytes == pytest.approx(
+        0.75 * 85e9 if topology == H100 else 16.9e9, rel=0.01
+    )
     assert not found.fits
 
 

@@ -39,6 +39,8 @@ def test_the_first_kernel_that_fits_runs_each_pass_once(name):
     both = jax.jit(jax.value_and_grad(lambda *x: jnp.sin(attend(*x)).sum(), (0, 1, 2)))
     targets = re.findall(r'custom_call_target="(.*?)"', both.lower(*arrays).compile().as_text())
     chosen = next((kernel for kernel in calls if kernel.fits(*read(arrays, options))), None)
+    # Dropout has a kernel on a GPU only, and only where JAX has Pallas's Triton backend.
+    assert chosen is not None or "dropout" in name, "no kernel was chosen"
     for kernel, call in calls.items():
         passes = 0 if kernel is not chosen else 2 if kernel is cudnn else 3
         assert sum(call in target for target in targets) == passes, targets

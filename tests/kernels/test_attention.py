@@ -14,6 +14,7 @@ import embrax as ex
 from embrax import nn
 from embrax.kernels import select
 from embrax.kernels.cuda import cudnn, flash
+from embrax.kernels.portable.attention import blockwise, blockwise_backward
 from embrax.kernels.tpu import splash
 from embrax.nn.functional import scaled_dot_product_attention as attention
 from tests.kernels.attention_cases import NAMES, assert_follows_the_definition, problem, read
@@ -56,6 +57,7 @@ def stand_in(monkeypatch):
         if "local_window_size" in options:
             seen = seen & (j >= i - options.pop("local_window_size")[0])
         assert not options
+        assert mask is True or not (len(i) % 2 or len(j) % 2)
         repeats = operands[0].shape[2] // operands[1].shape[2]
 
         def scores(q, k):
@@ -128,8 +130,8 @@ def test_splash_kernel_follows_the_definition(use, name):
     assert ran == ["forward", "backward"]
 
 
-CUDNN = ["none", "causal", "window", "lengths", "causal lengths grouped", "keys", "mask"]
-CUDNN += ["causal mask keys"]
+CUDNN = ["none", "causal", "window", "lengths", "causal lengths grouped", "keys"]
+CUDNN += ["segments", "window lengths", "mask", "causal mask keys"]
 
 
 @pytest.mark.sampled
@@ -137,6 +139,22 @@ CUDNN += ["causal mask keys"]
 def test_cudnn_is_asked_for_what_the_definition_says(use, stand_in, name):
     ran = use(cudnn)
     assert_follows_the_definition(attention, *problem(name, LONG), 1e-5)
+    assert ran == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("name", ["causal keys grouped", "causal segments window lengths"])
+def test_cudnn_gets_even_lengths_with_a_mask(use, stand_in, name):
+    ran = use(cudnn)
+    assert_follows_the_definition(attention, *problem(name, LONG + 1), 1e-5)
+    assert ran == ["forward", "backward"]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", sorted(NAMES, key=len, reverse=True))
+def test_an_accelerator_s_blockwise_backward_pass_follows_the_definition(use, name):
+    forward = functools.partial(blockwise, nn.functional.attention.dot_product.plain)
+    ran = use(types.SimpleNamespace(forward=forward, backward=blockwise_backward))
+    assert_follows_the_definition(attention, *problem(name, 600, 4), 1e-5)
     assert ran == ["forward", "backward"]
 
 
@@ -228,46 +246,14 @@ def test_a_batch_that_is_split_on_an_explicit_mesh_works():
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(lambda x: x * 2, "off the plain form"), (lambda x: x.no, "attribute")]
-)
-def test_a_faulty_kernel_is_passed_over_with_a_warning(monkeypatch, fault, cause):
-    class Faulty:
-        NAME, fits = "faulty", staticmethod(lambda *_: True)
-        forward = staticmethod(functools.partial(flash.forward, interpret=True))
-
-        @staticmethod
-        def backward(*args):
-            return tuple(map(fault, flash.backward(*args, interpret=True)))
-
-    monkeypatch.setitem(select._ATTENTION_KERNELS, "cpu", (Faulty,))
-    with pytest.warns(ex.EmbraxWarning, match=f"faulty attention kernel.*{cause}") as caught:
-        assert_follows_the_definition(attention, *problem("causal keys", LONG + 1), 1e-5)
-    assert [x.filename.endswith("attention_cases.py") for x in caught] == [True]
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", ["causal segments window lengths grouped dropout", "mask", "bias"])
-def test_a_sound_kernel_passes_its_check(monkeypatch, name):
-    class Sound:
-        NAME, fits = "sound", staticmethod(lambda *_: True)
-        forward = staticmethod(functools.partial(flash.forward, interpret=True))
-        backward = staticmethod(functools.partial(flash.backward, interpret=True))
-
-    monkeypatch.setitem(select._ATTENTION_KERNELS, "cpu", (Sound,))
-    target = types.SimpleNamespace(platform="cpu")
-    plain = nn.functional.attention.dot_product.plain
-    given = read(*problem(name, LONG, dtype=jnp.bfloat16))
-    assert select._attention_kernel(plain, target, *given) is Sound
-
-
-@pytest.mark.parametrize(
     ("capability", "length", "size", "dtype", "name", "expected"),
     [
         (8.0, 64, 128, jnp.bfloat16, "causal grouped", True),
         (8.0, 64, 8, jnp.float16, "cross", True),
         (9.0, 64, 256, jnp.bfloat16, "none", True),
         (8.0, 65, 8, jnp.bfloat16, "causal", True),
-        (8.0, 65, 8, jnp.bfloat16, "mask", False),
+        (8.0, 65, 8, jnp.bfloat16, "mask", True),
+        (8.0, 8194, 8, jnp.bfloat16, "segments", False),
         (7.5, 64, 8, jnp.bfloat16, "none", False),
         (8.0, 64, 136, jnp.bfloat16, "none", False),
         (8.0, 64, 12, jnp.bfloat16, "none", False),

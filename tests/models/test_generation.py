@@ -7,6 +7,7 @@ import pytest
 
 import embrax as ex
 from embrax.models import GPT2, generate
+from embrax.models.generation.choice import _lowest_of_nucleus
 from tests.models.tiny import built
 from tests.support import KEY
 
@@ -90,3 +91,14 @@ def test_a_length_that_the_call_does_not_give_ends_with_the_context(config):
     assert generate(fixed(**config), [[1] * 25]).shape == (1, 30)
     with pytest.raises(ex.ShapeError, match="30 positions"):
         generate(fixed(**config), [[1] * 30])
+
+
+@pytest.mark.parametrize("share", [1e-6, 0.3, 0.9, 0.999])
+def test_the_nucleus_is_that_of_the_sorted_scores(share):
+    scores = np.random.default_rng(0).normal(size=(6, 300)).round(1).astype(np.float32) * 3
+    scores[:, ::7] = -np.inf
+    scores -= scores.max(1, keepdims=True)
+    ordered = -np.sort(-scores.astype(np.float64))
+    shares = np.exp(ordered) / np.exp(ordered).sum(1, keepdims=True)
+    lowest = ordered.min(1, where=shares.cumsum(1) - shares < share, initial=0)
+    np.testing.assert_array_equal(_lowest_of_nucleus(scores, share)[:, 0], lowest)

@@ -12,6 +12,7 @@ import jax
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType
 
+from embrax.core.settings import WithSettings
 from embrax.core.tracing import Primitive
 
 _opaque: Any = Primitive("opaque")
@@ -41,6 +42,7 @@ def transposed_as(
     """`linear(fixed, x)`, which is linear in `x` and has the transpose `transposed(fixed, y)`."""
     count, structure = len(jax.tree.leaves(fixed)), jax.tree.structure(fixed)
 
+    @WithSettings.current
     def pull(operands: Any, cotangents: Any) -> list[Any]:
         result = jax.tree.unflatten(jax.tree.structure(like), cotangents)
         pulled = transposed(jax.tree.unflatten(structure, operands[:count]), result)
@@ -54,12 +56,21 @@ def labelled(label: Hashable, function: Callable[..., Any], like: Any, *args: An
     return _bind(function, like, args, special=None, transposed=None, label=label)
 
 
+def hidden_program(eqn: Any) -> Any:
+    """The jaxpr of the portable function, if the equation is such a call, and else `None`."""
+    if eqn.primitive is not _opaque:
+        return None
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(eqn.params["run"])(*(var.aval for var in eqn.invars))
+
+
 def _bind(
     portable: Any, like: Any, args: Any, special: Any, transposed: Any, label: Hashable = None
 ) -> Any:
     operands, structure = jax.tree.flatten(args)
     types, results = jax.tree.flatten(like)
 
+    @WithSettings.current
     def run(*operands: Any, target: Target | None = None) -> list[Any]:
         args = jax.tree.unflatten(structure, operands)
         result = special(target, *args) if special and target else None

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -108,13 +107,6 @@ def primitives_in(jaxpr: Any) -> set[str]:
     return {eqn.primitive.name for eqn in equations_in(jaxpr)}
 
 
-def largest_result(jaxpr: Any) -> int:
-    """The bytes of the largest array that a jaxpr computes."""
-    avals = (var.aval for eqn in equations_in(jaxpr) for var in eqn.outvars)
-    sizes = (math.prod(x.shape) * x.dtype.itemsize for x in avals if hasattr(x, "shape"))
-    return max(sizes, default=0)
-
-
 def substitute(traced: Any, rule: Callable[[Any], Callable[..., Any] | None]) -> Any:
     """A jaxpr in which `rule(equation)`, where it gives a function, stands for that equation.
 
@@ -157,6 +149,7 @@ class Equation(NamedTuple):
     name_stack: Any
     types: list[Any]
     """The shape and dtype of each output."""
+    is_pure: bool
 
 
 class Program(NamedTuple):
@@ -165,6 +158,24 @@ class Program(NamedTuple):
     constants: dict[int, Any]
     equations: list[Equation]
     outputs: list[int]
+
+    def pruned(self) -> "Program":
+        """Without the operations that neither an output nor an effect needs."""
+        needed, kept = set(self.outputs), []
+        for equation in reversed(self.equations):
+            if needed.intersection(equation.outputs) or not equation.is_pure:
+                kept.append(equation)
+                needed.update(equation.inputs)
+        return self._replace(equations=kept[::-1])
+
+    def run(self, given: dict[int, Any]) -> list[Any]:
+        """The outputs. An operation whose results are among the `given` values is left out."""
+        values = self.constants | given
+        for equation in self.equations:
+            if not equation.outputs or not all(number in values for number in equation.outputs):
+                results = equation.run(*(values[number] for number in equation.inputs))
+                values.update(zip(equation.outputs, results, strict=True))
+        return [values[number] for number in self.outputs]
 
 
 def as_program(traced: Any, inlines: Callable[[Any], bool] = lambda _: True) -> Program:
@@ -218,7 +229,9 @@ def _equation(eqn: Any, inputs: list[int], outputs: list[int], scopes: Any) -> E
     except TypeError:
         kind = object()
     types = [var.aval for var in eqn.outvars]
-    return Equation(eqn.primitive.name, eqn.params, kind, inputs, outputs, run, scopes, types)
+    return Equation(
+        eqn.primitive.name, eqn.params, kind, inputs, outputs, run, scopes, types, not eqn.effects
+    )
 
 
 def scan_operands(scan: Equation, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -16,9 +16,10 @@ from jax.sharding import PartitionSpec
 
 from embrax.core.forward.replicas import TENSOR_AXIS
 from embrax.core.opaque import Target, lowered_as, transposed_as
+from embrax.core.settings import WithSettings
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels.pattern import Attended, Operands, Pattern, Plain
-from embrax.kernels.portable.attention import blockwise
+from embrax.kernels.portable.attention import blockwise, blockwise_backward
 
 Choose: TypeAlias = Callable[[Plain, Target, Operands, Pattern], Any]
 """Gives a platform's kernel for these operands, with `forward` and `backward`, or `None`."""
@@ -26,6 +27,7 @@ Choose: TypeAlias = Callable[[Plain, Target, Operands, Pattern], Any]
 
 def fused(plain: Plain, choose: Choose, operands: Operands, pattern: Pattern) -> Array:
     """The output of `plain`, except at queries that see no key, where it is any finite value."""
+    plain = WithSettings.current(plain)
     return _fused(plain, choose, *vary((operands, pattern), varying_axes(operands, pattern)))
 
 
@@ -82,7 +84,9 @@ def _fused(plain: Plain, choose: Choose, operands: Operands, pattern: Pattern) -
 
 
 @functools.partial(_fused.defjvp, symbolic_zeros=True)
-def _fused_jvp(plain: Plain, choose: Choose, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _fused_jvp(
+    plain: WithSettings, choose: Choose, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     operands, pattern = primals
     moving = {
         name: tangent
@@ -105,7 +109,11 @@ def _fused_jvp(plain: Plain, choose: Choose, primals: Any, tangents: Any) -> tup
         return jax.vjp(*portable(operands, pattern))[1](cotangent)[0]
 
     def special_pull(target: Target, *args: Any) -> Any:
-        pulled = None if "bias" in names else _pass(plain, choose, "backward", target, *args)
+        if "bias" in names:
+            return None
+        pulled = _pass(plain, choose, "backward", target, *args)
+        if pulled is None and target.platform != "cpu" and not varying_axes(args):
+            pulled = plain.but_for(blockwise_backward)(*args)
         return pulled and {name: getattr(Operands(*pulled), name) for name in names}
 
     def pull(fixed: Any, cotangent: Array) -> Any:

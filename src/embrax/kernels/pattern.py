@@ -81,6 +81,11 @@ class Pattern:
         """
         return query_words * key_words >= np.int32(min(self.dropout * 2**32, 2**32 - 1) - 2**31)
 
+    def dropout_factors(self, dtype: Any) -> Array:
+        """What each weight is multiplied by."""
+        gain = dtype.type(1 / (1 - self.dropout) if self.dropout < 1 else 0)
+        return jnp.where(self.kept(self.query_words, self.key_words), gain, 0)
+
     def may_hide_all(self, bias: Array | None, length: int, source: int) -> bool:
         """Whether some query might see no key."""
         runs_out = self.window is not None and not surely_exceeds(source + self.window, length)

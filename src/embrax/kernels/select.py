@@ -5,6 +5,7 @@ platform is the one that the code is compiled for, which is not known while it i
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from embrax.core.arrays import is_half
+from embrax.core.arrays import is_floating, is_half, widen
 from embrax.core.opaque import Target, lowered_as
 from embrax.core.symbolic import is_symbolic
-from embrax.core.tracing import is_top_level, varying_axes
+from embrax.core.tracing import is_spread, is_top_level, varying_axes
 from embrax.kernels import trial
 from embrax.kernels.attention import fused
 from embrax.kernels.cpu import convolution, linear, lstm, max_pool
@@ -23,13 +24,14 @@ from embrax.kernels.cuda import cudnn, flash
 from embrax.kernels.pattern import Operands, Pattern, Plain
 from embrax.kernels.portable.attention import BLOCK
 from embrax.kernels.portable.chunks import ChunkSizes
+from embrax.kernels.portable.decoding import over_seen_slots
 from embrax.kernels.portable.recurrence import nudged_scan
-from embrax.kernels.switch import by_platform, uses_reference
+from embrax.kernels.switch import by_platform, is_for_cpu, uses_reference
 from embrax.kernels.tpu import splash
 from embrax.kernels.window import Ints, Window, sizes_of
 
 _ATTENTION_KERNELS: dict[str, tuple[Any, ...]] = {"cuda": (cudnn, flash), "tpu": (splash,)}
-_SHORTEST_HALF_ATTENTION = 64
+_SHORTEST_HALF_ATTENTION, _CACHE_CHUNK = 64, 256
 _ALIGNMENT, _CACHED = 128, 1 << 22
 
 
@@ -53,21 +55,69 @@ def _attention_kernel(plain: Plain, target: Target, operands: Operands, pattern:
     return None
 
 
+def attention_to_cache(plain: Plain, operands: Operands, pattern: Pattern) -> Array:
+    """That of one query. Each turn of a loop costs an accelerator a wait, so it takes fewer."""
+    slots = operands.key.shape[2]
+    is_short = is_symbolic(*operands.key.shape) or slots <= 2 * _CACHE_CHUNK
+    if is_short or pattern.keys is None or is_top_level() or uses_reference():
+        return plain(operands, pattern, 0)[0].output
+    sizes = _CACHE_CHUNK, max(2 * _CACHE_CHUNK, slots // 16)
+    on_cpu, elsewhere = (functools.partial(over_seen_slots, plain, size) for size in sizes)
+    return by_platform(elsewhere, operands, pattern, cpu=on_cpu)  # type: ignore[no-any-return]
+
+
+def _are_few_rows(rows: Array, weight: Array) -> bool:
+    if is_symbolic(*rows.shape, *weight.shape) or is_top_level() or uses_reference():
+        return False
+    is_large = weight.size >= linear.SMALLEST_WEIGHT.get(weight.dtype.name, math.inf)
+    is_few = 0 < math.prod(rows.shape[:-1]) <= linear.MOST_ROWS
+    return is_few and is_large and not varying_axes(rows, weight)
+
+
+def _on_cpu(
+    tuned: Callable[..., Array], plain: Callable[..., Array], like: Any, *operands: Any
+) -> Array:
+    """`tuned` where the call reaches a CPU's compiler as it is. Derivatives are `plain`'s."""
+
+    def special(target: Target, *operands: Any) -> Array | None:
+        return tuned(*operands) if target.platform == "cpu" else None
+
+    return lowered_as(special, plain, like, *operands)  # type: ignore[no-any-return]
+
+
 def product(plain: Callable[..., Array], rows: Array, weight: Array) -> Array:
-    """`rows @ weight.T`. Derivatives are those of the plain form."""
-    is_known = all(isinstance(size, int) for size in (*rows.shape, *weight.shape))
-    is_few = (
-        is_known and 1 < len(rows) <= linear.MOST_ROWS and weight.size >= linear.SMALLEST_WEIGHT
-    )
-    is_simple = rows.dtype == weight.dtype == jnp.float32 and not varying_axes(rows, weight)
-    if not (is_few and is_simple) or is_top_level() or uses_reference():
+    """`rows @ weight.T`."""
+    is_tuned = _are_few_rows(rows, weight) and rows.dtype == weight.dtype
+    if not is_tuned or not (
+        rows.dtype == jnp.bfloat16 or (rows.dtype == jnp.float32 and len(rows) > 1)
+    ):
         return plain(rows, weight)
-
-    def on_cpu(target: Target, *operands: Array) -> Array | None:
-        return linear.weight_first(*operands) if target.platform == "cpu" else None
-
     like = jax.make_jaxpr(plain)(rows, weight).out_avals[0]
-    return lowered_as(on_cpu, plain, like, rows, weight)  # type: ignore[no-any-return]
+    return _on_cpu(linear.weight_first, plain, like, rows, weight)
+
+
+def packed_product(
+    plain: Callable[..., Array], level: Callable[[Array], Array], packed: Any, input: Array
+) -> Array:
+    """`input @ weight.T` for a quantised weight. `level` gives the value of a 4-bit code."""
+    is_tuned = _are_few_rows(input, packed.codes) and input.dtype.itemsize <= 4
+    if packed.block_scales is None:
+        is_tuned = is_tuned and input.shape[-1] <= linear.MOST_BYTES_SUMMED
+    else:
+        is_tuned = is_tuned and math.prod(input.shape[:-1]) <= linear.MOST_ROWS_OF_NIBBLES
+    if not is_tuned or not is_floating(input) or is_spread(input):
+        return plain(packed, input)
+
+    def tuned(packed: Any, input: Array) -> Array:
+        (codes, block_scales, scale), rows = packed, widen(input).reshape(-1, input.shape[-1])
+        if block_scales is None:
+            output = linear.with_bytes(rows, codes)
+        else:
+            output = jnp.stack([linear.with_nibbles(x, codes, block_scales, level) for x in rows])
+        return (output * widen(scale)[None]).astype(input.dtype).reshape(*input.shape[:-1], -1)
+
+    like = jax.typeof(jnp.broadcast_to(input[..., :1], (*input.shape[:-1], len(packed.codes))))
+    return _on_cpu(tuned, plain, like, packed, input)
 
 
 def after(x: Array, codes: Array) -> Array:
@@ -144,6 +194,7 @@ def loss_chunks(rows: int, features: int, logits: int) -> ChunkSizes:
 
 
 def aligned_classes(classes: int, dtype: Any) -> int:
-    """How many logits to compute, since the half-precision units want whole tiles."""
-    is_padded = dtype.itemsize < 4 and classes > 8 * _ALIGNMENT and not uses_reference()
+    """How many logits to compute, since an accelerator's half-precision units want whole tiles."""
+    is_large = dtype.itemsize < 4 and classes > 8 * _ALIGNMENT
+    is_padded = is_large and not (uses_reference() or is_for_cpu())
     return classes + -classes % _ALIGNMENT if is_padded else classes

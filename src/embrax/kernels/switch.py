@@ -13,6 +13,7 @@ from embrax.core.debug.flops import is_counting
 _VARIABLE = "EMBRAX_KERNELS"
 
 _reference: Any = jax.make_user_context(None)
+_for_cpu: Any = jax.make_user_context(False)
 
 
 def reference_kernels(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -33,8 +34,19 @@ def uses_reference() -> bool:
     return require_choice(_VARIABLE, setting, ("tuned", "reference")) == "reference"
 
 
+def for_cpu(is_certain: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Surrounds the tracing of a program that embrax itself compiles for the CPU."""
+    return _for_cpu(is_certain)  # type: ignore[no-any-return]
+
+
+def is_for_cpu() -> bool:
+    return bool(_for_cpu.value)
+
+
 def by_platform(default: Callable[..., Any], *operands: Any, **forms: Callable[..., Any]) -> Any:
     """Calls the form for the platform that the code is lowered for, under any transform."""
     if not forms or uses_reference():
         return default(*operands)
+    if is_for_cpu():
+        return forms.get("cpu", default)(*operands)
     return jax.lax.platform_dependent(*operands, default=default, **forms)

@@ -1,12 +1,12 @@
-"""Tries an accelerator's attention kernel on a small problem, before its first use.
+"""Tries an accelerator's attention kernel on a few heads of a problem, before its first use.
 
-Cards, drivers and releases of JAX differ. A kernel that fails on this machine, or disagrees with
-the plain form, is passed over with a warning.
+Cards, drivers and releases of JAX differ. A kernel that fails on any process's machine, or
+disagrees with the portable form, is passed over by all of them, with a warning.
 """
 
 import dataclasses
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,41 +15,55 @@ import numpy as np
 
 from embrax.core.errors import warn
 from embrax.core.opaque import Target
+from embrax.core.processes import exchange
+from embrax.core.settings import WithSettings
 from embrax.kernels.pattern import Operands, Pattern, Plain, in_use
+from embrax.kernels.portable.attention import blockwise
 
-_LENGTH, _TOLERANCE = 256, 0.05
+_TOLERANCE = 0.05
 
 
 def passes(kernel: Any, plain: Plain, target: Target, operands: Operands, pattern: Pattern) -> bool:
-    """Whether the kernel works for problems with these masks, dtypes and sizes of a head."""
+    """Whether the kernel works with these lengths, masks, dtypes and settings of the trace."""
     query, key, value, bias = operands
-    batch, heads = (min(size, 2) for size in query.shape[:2])
-    groups = heads if key.shape[1] == query.shape[1] else 1
+    batch, groups = (min(size, 2) for size in key.shape[:2])
+    heads = groups * (query.shape[1] // key.shape[1])
 
-    def vectors(x: Any, heads: int) -> Any:
-        return jax.ShapeDtypeStruct((batch, heads, _LENGTH, x.shape[3]), x.dtype)
+    def cut(x: Any, heads: int = heads) -> Any:
+        shape = min(x.shape[0], batch), min(x.shape[1], heads), *x.shape[2:]
+        return jax.ShapeDtypeStruct(shape, x.dtype)
 
-    def scores(x: Any) -> Any:
-        sizes = zip(x.shape, (batch, heads, _LENGTH, _LENGTH), strict=True)
-        return jax.ShapeDtypeStruct([1 if old == 1 else new for old, new in sizes], x.dtype)
+    pattern = dataclasses.replace(pattern, scale=query.shape[3] ** -0.5)
+    bias, pattern = jax.tree.map(cut, (bias, pattern))
+    small = Operands(cut(query), cut(key, groups), cut(value, groups), bias)
+    verdict = _passes(kernel, plain, WithSettings.current(_try), target.platform, small, pattern)
+    # Every process lowers a program that spans them, and all must put one kernel in it.
+    if (
+        jax.process_count() > 1
+        and jax.local_device_count() < target.mesh.size <= jax.device_count()
+    ):
+        return all(_untraced(exchange, f"trying the {kernel.NAME} kernel", verdict).result())
+    return verdict
 
-    window = pattern.window and _LENGTH // 3
-    pattern = dataclasses.replace(pattern, window=window, scale=query.shape[3] ** -0.5)
-    bias, pattern = jax.tree.map(scores, (bias, pattern))
-    small = Operands(vectors(query, heads), vectors(key, groups), vectors(value, groups), bias)
-    return _passes(kernel, plain, target.platform, small, pattern)
+
+def _untraced(function: Any, *args: Any) -> Future[Any]:
+    """JAX keeps its tracing state for each thread, and this one is in the middle of a program."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args)
 
 
 @functools.cache
-def _passes(kernel: Any, plain: Plain, platform: str, operands: Operands, pattern: Pattern) -> bool:
+def _passes(
+    kernel: Any, plain: Plain, attempt: Any, platform: str, operands: Operands, pattern: Pattern
+) -> bool:
     try:
         device = jax.local_devices(backend=platform)[0]
     except RuntimeError:  # The program is for a virtual device, so all there is to try is lowering.
         device = None
-    # JAX keeps its tracing state for each thread, and this one is in the middle of a program.
-    with ThreadPoolExecutor(1) as thread:
-        trial = thread.submit(_try, kernel, plain, platform, device, operands, pattern)
-    if (error := trial.exception()) is not None and device is not None:
+    error = _untraced(attempt, kernel, plain, platform, device, operands, pattern).exception()
+    if error is not None and "RESOURCE_EXHAUSTED" in str(error):
+        raise error  # That says nothing of the kernel, and the real program needs far more.
+    if error is not None and device is not None:
         warn(
             f"The {kernel.NAME} attention kernel failed its check on {device.device_kind}, so "
             f"attention takes a slower form. Another release of JAX may mend it. The cause: {error}"
@@ -65,12 +79,8 @@ def _sample(operands: Operands, pattern: Pattern) -> tuple[Operands, Pattern]:
         if name.endswith("words"):
             return rng.integers(-(2**31), 2**31, x.shape, np.int32) | 1
         if name.endswith("segments"):
-            return (
-                np.broadcast_to(
-                    np.arange(_LENGTH, dtype=np.int32).reshape(1, 1, *x.shape[2:]), x.shape
-                )
-                // 100
-            )
+            places = np.arange(x.shape[2] * x.shape[3], dtype=np.int32).reshape(x.shape[2:])
+            return np.broadcast_to(places // 100, x.shape)
         if x.dtype != bool:
             return rng.normal(size=x.shape).astype(x.dtype)
         seen = rng.random(x.shape) < 0.8
@@ -85,7 +95,7 @@ def _try(
     @jax.jit
     def errors(operands: Operands, pattern: Pattern) -> Any:
         def expected(*arrays: Any) -> Any:
-            return plain(Operands._make((*arrays, operands.bias)), pattern, 0)[0].output
+            return blockwise(plain, Operands._make((*arrays, operands.bias)), pattern).output
 
         alive = in_use(operands, pattern)[0]
         output, pull = jax.vjp(expected, *operands[:3])

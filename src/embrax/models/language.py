@@ -68,11 +68,8 @@ def through_blocks(blocks: nn.Stack, x: Array, cache: Caches | None, *args: Any)
     """`x` after all blocks, and their new caches. With `cache=`, a block gives back both."""
     if cache is None:
         return blocks(x, *args), None
-    filled = []
     # Held apart, each block's cache is written in place. XLA would copy the slices of a stack.
-    for block, own in zip(blocks, cache, strict=True):
-        x, own = block(x, *args, cache=own)
-        filled.append(own)
+    x, filled = blocks.with_caches(x, cache, *args)
     return x, tuple(filled)
 
 

@@ -11,6 +11,7 @@ from embrax.core.checks import require_positive
 from embrax.core.errors import ShapeError
 from embrax.core.forward.faults import require_valid
 from embrax.core.symbolic import is_symbolic, surely_exceeds
+from embrax.kernels import select
 from embrax.nn.functional.attention.dot_product import plain, scaled_dot_product_attention
 from embrax.nn.functional.attention.problem import read_problem
 
@@ -109,9 +110,8 @@ class KVCache(NamedTuple):
         if tokens != 1:
             output = scaled_dot_product_attention(*operands, dropout_p, False, scale, True, rng=rng)
         else:  # Unused slots hold zeros already, which spares a copy of the cache in each step.
-            output = plain(*read_problem(*operands, dropout_p, False, scale, True, rng)[:2], 0)[0][
-                0
-            ]
+            problem = read_problem(*operands, dropout_p, False, scale, True, rng)
+            output = select.attention_to_cache(plain, *problem[:2])
         return output, cache
 
     def _mask(self, tokens: int, attention_mask: Array | None) -> Array:

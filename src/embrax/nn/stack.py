@@ -6,7 +6,7 @@ import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -25,9 +25,9 @@ from embrax.core.module.closures import ReachableState
 from embrax.core.node import layout_of, leaves, members, modules, open_binding
 from embrax.core.paths import join
 from embrax.core.static import Static
-from embrax.core.tracing import is_traced, vary, varying_axes
+from embrax.core.tracing import is_top_level, is_traced, vary, varying_axes
 from embrax.kernels.operators import is_for_onnx
-from embrax.kernels.portable.blocks import scan_blocks
+from embrax.kernels.portable.blocks import call_blocks, scan_blocks
 from embrax.nn.container import Ordered
 from embrax.nn.results import Generic, Output
 
@@ -103,9 +103,31 @@ class Stack(Ordered, Generic[Output]):
         with named(self):
             return self._run(call, input, per_layer, (args, kwargs), is_short=True)
 
+    def with_caches(
+        self, input: Any, caches: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> tuple[Output, list[Any]]:
+        """Calls `x, cache = block(x, *args, cache=cache, **kwargs)`, and gives `x` and the caches.
+
+        Each block has a cache of its own, which unlike the items of `scan` is never copied.
+        """
+        if len(caches) != len(self):
+            raise ShapeError(f"Each of {len(self)} blocks needs a cache, but got {len(caches)}.")
+
+        def call(block: Any, x: Any, cache: Any) -> Any:
+            return tuple(block(x, *args, cache=cache, **kwargs))
+
+        with named(self):
+            return self._run(call, input, list(caches), (args, kwargs), True, is_listed=True)
+
     def _run(
-        self, call: Any, x: Any, per_layer: Any, given: Any, is_short: bool
+        self, call: Any, x: Any, per_layer: Any, given: Any, is_short: bool, is_listed: bool = False
     ) -> tuple[Output, Any]:
+        """`per_layer` and the results hold stacked arrays, or if `is_listed` an item a block."""
+
+        def items_at(place: int | slice) -> Any:
+            take = operator.itemgetter(place)
+            return take(per_layer) if is_listed else jax.tree.map(take, per_layer)
+
         def call_for_all(block: Any, *operands: Any) -> Any:
             before = _flat(given)
             try:
@@ -126,13 +148,15 @@ class Stack(Ordered, Generic[Output]):
         binding = open_binding(self)
         can_scan = all(map(_is_stateless, others)) and (binding is None or binding.cell.is_current)
         can_scan &= not is_for_onnx()  # A runtime tunes each weight that it knows to be constant.
-        options = {"remat": self.remat, "is_short": is_short}
+        # Outside every transform, a cache that is full raises in the block that finds it so.
+        can_scan &= not (is_listed and (is_following() or is_top_level()))
+        options = None if is_listed else {"remat": self.remat, "is_short": is_short}
         for _, group in itertools.groupby(self, _likeness):
             blocks = list(group)
             while blocks:
                 count = len(blocks)
                 if can_scan and count > 1 and all(map(is_array, jax.tree.leaves(x))):
-                    items = jax.tree.map(operator.itemgetter(slice(done, done + count)), per_layer)
+                    items = items_at(slice(done, done + count))
                     try:
                         x, out = _scan(call_for_all, blocks, x, items, others, options)
                     except _CannotLoop:
@@ -144,10 +168,13 @@ class Stack(Ordered, Generic[Output]):
                         done += count
                         break
                 once = functools.partial(call, blocks.pop(0))
-                item = jax.tree.map(operator.itemgetter(done), per_layer)
-                x, out = (remat(once) if self.remat else once)(x, item)
-                outs.append(jax.tree.map(lambda part: jnp.asarray(part)[None], out))
+                x, out = (remat(once) if self.remat and not is_listed else once)(x, items_at(done))
+                outs.append(
+                    [out] if is_listed else jax.tree.map(lambda y: jnp.asarray(y)[None], out)
+                )
                 done += 1
+        if is_listed:
+            return x, [out for group in outs for out in group]
         return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outs or [None])
 
 
@@ -201,11 +228,17 @@ def _written_out(
 
 
 def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, options: Any) -> Any:
+    """Like blocks from one trace. Without the `options` of a loop, `items` is a list."""
     plain = list(map(detach, blocks))
     structure, first = jax.tree.structure(plain[0]), open_binding(blocks[0])
     columns: list[Any] = list(zip(*map(jax.tree.leaves, plain), strict=True))
     for index, leaf in enumerate(leaves(plain[0])):
-        if not leaf.trainable and any(map(is_traced, columns[index])) and not is_following():
+        if (
+            not leaf.trainable
+            and options
+            and any(map(is_traced, columns[index]))
+            and not is_following()
+        ):
             columns[index] = jax.lax.stop_gradient(columns[index])
     keys = None
     if first and first.cell.frames[-1].key is not None:
@@ -241,10 +274,18 @@ def _scan(call: Any, blocks: list[Module], x: Any, items: Any, others: Any, opti
 
     layers, turn = (keys, items, np.arange(len(blocks))), checked if is_collecting() else body
     paths, x = list(map(path_of, blocks)), vary(x, axes)
-    if is_following():
+    shared = functools.partial(turn, f"{paths[0]}-{paths[-1].rpartition('.')[2]}")
+    results: Any
+    if options is None:
+        each = [
+            ([column[i] for column in columns], (None if keys is None else keys[i], item, None))
+            for i, item in enumerate(items)
+        ]
+        x, ys = call_blocks(shared, x, each)
+        results = [y[0] for y in ys], *jax.tree.map(lambda *y: jnp.stack(y), *(y[1:] for y in ys))
+    elif is_following():
         x, results = _written_out(turn, paths, x, columns, layers, options["remat"])
     else:
-        shared = functools.partial(turn, f"{paths[0]}-{paths[-1].rpartition('.')[2]}")
         x, results = scan_blocks(shared, x, columns, layers, **options)
     out, written, *faults = results
     report(worst(*faults))

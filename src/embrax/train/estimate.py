@@ -1,10 +1,8 @@
 """Whether a train step fits its devices, from the compiler and without allocating anything."""
 
-import collections
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,18 +13,20 @@ from embrax.core.errors import ConfigError
 from embrax.core.module.base import Module
 from embrax.core.node import Leaf, rebuild
 from embrax.parallel.virtual import is_virtual
+from embrax.train.collectives import traffic_of
 from embrax.train.state import TrainState
 from embrax.train.step import make_train_step
 from embrax.train.strategies.protocol import Strategy
 
-_COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+_GPU_SHARE = 0.75  # Of a GPU's memory, JAX takes this much unless it is told otherwise.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Estimate:
-    """What one device needs for a step. `collectives` counts those in the program's text.
+    """What one device needs for a step.
+
+    `collectives` counts how often each runs in a step, and `sent_bytes` what a device sends in
+    them all, if the devices form rings.
 
     A TPU's compiler refuses a step that is too large. Then `compiled` and `temporary_bytes` are
     `None`, and `refusal` has its words.
@@ -40,6 +40,7 @@ class Estimate:
     collectives: dict[str, int]
     compiled: Any
     refusal: str | None = None
+    sent_bytes: int = 0
 
     def __repr__(self) -> str:
         def size(count: int | None) -> str:
@@ -54,13 +55,16 @@ class Estimate:
             "device memory": size(self.device_bytes),
             "fits": "yes" if self.fits else f"no{f' ({self.refusal})' if self.refusal else ''}",
             "collectives": ", ".join(f"{n} {x}" for x, n in self.collectives.items()) or "none",
+            "sent": size(self.sent_bytes),
         }
         return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
 
 
 def _memory(device: Any) -> int:
     if is_virtual(device):
-        return int(device.device_memory_bytes_limit)
+        given = os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+        share = 1 if device.platform == "tpu" else float(given or _GPU_SHARE)
+        return int(share * device.device_memory_bytes_limit)
     if stats := device.memory_stats():
         return int(stats["bytes_limit"])
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -122,5 +126,6 @@ def estimate(
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     # That a TPU's compiler accepts a program is the proof that it fits.
     fits = device.platform == "tpu" or held + used.temp_size_in_bytes <= room
-    collectives = dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text())))
-    return Estimate(name, state_bytes, used.temp_size_in_bytes, room, fits, collectives, compiled)
+    runs, sent = traffic_of(compiled.as_text(), len(devices))
+    sizes = state_bytes, used.temp_size_in_bytes, room
+    return Estimate(name, *sizes, fits, dict(runs), compiled, sent_bytes=round(sent))

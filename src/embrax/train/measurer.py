@@ -19,9 +19,12 @@ from embrax.core.forward.marks import (
     marking,
     run_marked,
 )
+from embrax.core.notice import compiling
 from embrax.core.numerics.mean import Mean, PerExample
 from embrax.kernels.rewrite.options import compiler_options, is_tuned_for_cpu
+from embrax.kernels.rewrite.prepared import weights_among, with_prepared_kernels
 from embrax.kernels.rewrite.replay import run_rewritten
+from embrax.kernels.switch import for_cpu
 from embrax.parallel.batch import Rows, require_no_model
 from embrax.parallel.devices import replicated
 from embrax.train import parts
@@ -133,11 +136,12 @@ class Measurer:
         arrays, structure = jax.tree.flatten(arguments)
         places = tuple(getattr(x, "sharding", None) for x in arrays)
         key = rows, structure, places, tuple(map(jax.typeof, arrays))
-        if key not in self._programs:
-            self._programs[key] = self._compile(rows, arguments, places)
-            self._closed_over = ClosedOver([self._fn, *self._calls, *code_of(arguments[0])])
-        program, constants, results = self._programs[key]
-        return results.unflatten(program.run(constants, arrays))  # type: ignore[no-any-return]
+        with compiling("the evaluation", key not in self._programs):
+            if key not in self._programs:
+                self._programs[key] = self._compile(rows, arguments, places)
+                self._closed_over = ClosedOver([self._fn, *self._calls, *code_of(arguments[0])])
+            program, constants, results = self._programs[key]
+            return results.unflatten(program.run(*constants, *arrays))  # type: ignore[no-any-return]
 
     def _results(self, rows: int, model: Any, batch: Any, extra: Any, index: Any, step: Any) -> Any:
         def named() -> Any:
@@ -156,19 +160,29 @@ class Measurer:
                 batch = constrain_rows(mesh, self.strategy.batch_axes, rows.unpadded(batch))
             return self._results(rows.total, model, batch, *rest)[:2]
 
-        traced, shapes = jax.make_jaxpr(results, return_shape=True)(*arguments)
+        with for_cpu(on_cpu):
+            traced, shapes = jax.make_jaxpr(results, return_shape=True)(*arguments)
+        constants, options = list(traced.consts), compiler_options(traced) if on_cpu else {}
+        inputs, prepares = [*constants, *jax.tree.leaves(arguments)], on_cpu and mesh is None
 
-        def evaluate_batch(constants: Any, arrays: Any) -> Any:
-            run = functools.partial(jax.core.eval_jaxpr, traced.jaxpr, constants, *arrays)
-            return run_rewritten(run) if on_cpu else run()
+        def evaluate_batch(*arrays: Any) -> Any:
+            count = len(traced.consts)
+            run = functools.partial(
+                jax.core.eval_jaxpr, traced.jaxpr, arrays[:count], *arrays[count:]
+            )
+            return run_rewritten(run, folds=prepares) if on_cpu else run()
 
-        constants, options = list(traced.consts), compiler_options(traced) if on_cpu else None
         jitted = jax.jit(
             evaluate_batch, out_shardings=mesh and replicated(mesh), compiler_options=options
         )
-        program = _Program(jitted, {})
+        staged, prepared = jitted.trace(*inputs), None
+        if prepares:
+            prepared = with_prepared_kernels(
+                staged.jaxpr, weights_among((constants, arguments)), options
+            )
+        program = _Program(prepared or jitted, {})
         if not traced.effects:  # A callback's Python code is no part of the text.
-            text = jitted.lower(constants, jax.tree.leaves(arguments)).as_text()
+            text = staged.lower().as_text()
             key = (
                 hashlib.blake2b(text.encode()).digest(),
                 mesh,

@@ -17,6 +17,7 @@ from embrax.core.errors import ConfigError, warn
 from embrax.core.forward import faults
 from embrax.core.forward.closed_over import ClosedOver, code_of
 from embrax.core.launchers import require_joined
+from embrax.core.notice import compiling
 from embrax.core.numerics.mean import Sum
 from embrax.core.numerics.precision import as_autocast_dtype, autocast_dtype
 from embrax.core.tracing import is_in_loop, is_top_level
@@ -149,15 +150,13 @@ class TrainStep:
 
         status = state.status if is_eager else None
         arguments = rows, state.packed.changing, state.packed.constant, status, batch, extra
-        program = self._program(state, arguments, fit)
-        if (
-            is_eager
-            and self._parts.is_due()
-            and self._parts.rules_out_shards(state, batch, rows, extra)
-        ):
-            self._programs.clear()
-            program = self._program(state, arguments, fit)
-        changing, status, metrics, means = program(*arguments)
+        traces, program = len(self.traces), self._program(state, arguments, fit)
+        with compiling("the train step", is_eager and len(self.traces) > traces):
+            is_due = is_eager and self._parts.is_due()
+            if is_due and self._parts.rules_out_shards(state, batch, rows, extra):
+                self._programs.clear()
+                program = self._program(state, arguments, fit)
+            changing, status, metrics, means = program(*arguments)
 
         new = TrainState(state.structure, Packed._make((*changing, *state.packed.constant)), state)
         if not is_eager:

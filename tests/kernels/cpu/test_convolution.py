@@ -11,6 +11,8 @@ from tests.kernels.forms import assert_same_derivatives, lowered, normal
 
 STRIDED = Window((2, 3), (3, 2), (2, 1), (1, 2), ((1, 1), (0, 1)))
 CHANNELS_LAST = Window((1,), (3,), (3,), (2,), ((2, 0),))
+WIDE = Window((2, 3), (4, 3), (2, 1), (1, 2), ((2, 1), (-1, 3)))
+LONG = Window((1,), (11,), (1,), (1,), ((5, 5),))
 CROPPED = Window((2,), (2,), (1,), (1,), ((-1, 2),))
 
 
@@ -20,13 +22,16 @@ CROPPED = Window((2,), (2,), (1,), (1,), ((-1, 2),))
         pytest.param((2, 2, 5, 4), (2, 1, 3, 2), STRIDED, (1, 1), id="depthwise"),
         pytest.param((2, 9, 2), (4, 1, 3), CHANNELS_LAST, (1,), id="depthwise-multiplier"),
         pytest.param((2, 2, 4), (2, 1, 2), CROPPED, (2,), id="depthwise-transposed"),
+        pytest.param((2, 2, 7, 6), (2, 1, 4, 3), WIDE, (1, 1), id="depthwise-by-taps"),
+        pytest.param((2, 2, 300, 220), (2, 1, 4, 3), WIDE, (1, 1), id="depthwise-by-rows"),
+        pytest.param((2, 9, 2), (4, 1, 11), LONG, (2,), id="depthwise-long"),
         pytest.param((2, 4, 5, 4), (6, 2, 3, 2), STRIDED, (1, 1), id="grouped"),
         pytest.param((2, 9, 4), (2, 2, 3), CHANNELS_LAST, (1,), id="grouped-channels-last"),
     ],
 )
 def test_tuned_form_equals_the_plain_one_with_a_large_mean(x64, input, weight, window, spacing):
     input = normal(*input)
-    input[0] += 1000
+    input[0, :9, :9] += 1000
     forms = (
         partial(form, window=window, spacing=spacing, groups=2) for form in (convolve, xla_convolve)
     )

@@ -21,6 +21,20 @@ def test_a_block_holds_the_largest_array_or_there_are_no_blocks():
     assert [options_for(size).get(BLOCKS) for size in (1, 20, 40)] == [16 << 20, 30 << 20, None]
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (jnp.matmul, [(4096, 8), (8, 2560)]),
+        (nn.functional.scaled_dot_product_attention, [(2, 12, 2048, 8)] * 3),
+        (lambda *x: nn.functional.conv1d(*x, groups=64), [(1, 128, 9), (64, 2, 3)]),
+    ],
+    ids=["a float32 copy", "attention's scores", "a grouped convolution"],
+)
+def test_buffers_that_the_jaxpr_does_not_show_count_too(function, shapes):
+    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    assert BLOCKS not in compiler_options(jax.make_jaxpr(function)(*arrays))
+
+
 def test_the_users_flags_win(monkeypatch):
     options_for(1)
     monkeypatch.setenv("XLA_FLAGS", f"--{BLOCKS}=5")

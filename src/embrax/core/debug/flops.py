@@ -27,7 +27,7 @@ def flops_by_layer(traced: Any, outer: str = "") -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for eqn in getattr(traced, "jaxpr", traced).eqns:
         path = layer_of(eqn.source_info.name_stack, outer) or ""
-        counts[path] += 2 * _multiplications(eqn)
+        counts[path] += 2 * multiplications_in(eqn)
         inside = [flops_by_layer(program, path) for program in inner_programs(eqn)]
         if eqn.primitive.name == "cond":
             inside = [max(inside, key=collections.Counter.total)]
@@ -43,7 +43,7 @@ def _repeats(eqn: Any) -> int:
     return int(eqn.params["length"]) if eqn.primitive.name == "scan" else 1
 
 
-def _multiplications(eqn: Any) -> int:
+def multiplications_in(eqn: Any) -> int:
     name = eqn.primitive.name
     if name not in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
         return 0

@@ -1,6 +1,5 @@
 """The values that a function reads from outside itself, which a trace would freeze."""
 
-import collections
 import dis
 import functools
 import inspect
@@ -48,6 +47,10 @@ def _mark(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES and not value.dtype.hasobject:
         return value.shape, value.tobytes()
     return (type(value), value) if isinstance(value, _PLAIN) else None
+
+
+def _attribute(own: Any, inherited: Any, name: str) -> Any:
+    return own[name] if name in own else inherited.get(name)
 
 
 def _read(reader: _Reader) -> Any:
@@ -110,15 +113,14 @@ class ClosedOver:
             for table in (own, *map(vars, type(holder).__mro__[:-1])):
                 for name in (self._names | {"__wrapped__"}) & table.keys():
                     if not inspect.isroutine(table[name]) or _is_the_users(table[name]):
-                        yield name, functools.partial(collections.ChainMap(own, table).get, name)  # type: ignore[arg-type]
+                        yield name, functools.partial(_attribute, own, table, name)
 
     def changed(self) -> str | None:
         """The name of a variable that has another value now."""
         for name, reader, old, mark in self._watched.values():
-            now = _read(reader)
-            if (now is not old or isinstance(now, np.ndarray)) and (
-                _mark(now) != mark or (mark is None and now is not old)
-            ):
+            if (now := _read(reader)) is old and (mark is None or type(now) is mark[0]):
+                continue  # Only an array can change in place.
+            if mark is None or _mark(now) != mark:
                 return name
         return None
 

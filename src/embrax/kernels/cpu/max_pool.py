@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from embrax.core.arrays import is_half, widen
 from embrax.kernels.cpu.shifts import shifted_views
 from embrax.kernels.window import Window, lowest, sizes_of, spread
 
@@ -16,8 +17,10 @@ MOST_TAPS = 32
 
 def sliced_maxima(input: Array, window: Window) -> tuple[Array, Array]:
     """`maxima.plain_maxima`, by comparing shifted views."""
-    values, taps = _maxima(lax.stop_gradient(input), window)
-    return _chosen(input, values, taps, window), _places(taps, sizes_of(input, window.axes), window)
+    wide = widen(input) if is_half(input) else input  # XLA would round after every comparison.
+    values, taps = _maxima(lax.stop_gradient(wide), window)
+    maxima = _chosen(wide, values, taps, window).astype(input.dtype)
+    return maxima, _places(taps, sizes_of(input, window.axes), window)
 
 
 def _origins(window: Window, counts: tuple[int, ...], ndim: int) -> list[np.ndarray]:

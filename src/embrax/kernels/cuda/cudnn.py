@@ -12,10 +12,11 @@ from jax import Array
 from embrax.core.arrays import is_half
 from embrax.core.checks import require_choice
 from embrax.kernels import residuals
-from embrax.kernels.pattern import Attended, Operands, Pattern
+from embrax.kernels.pattern import Attended, Operands, Pattern, padded_to
 
 NAME = "cuDNN"
 SWITCH = "EMBRAX_CUDNN_ATTENTION"
+_LARGEST_MASK = 8192**2
 
 
 def compute_capability() -> float:
@@ -26,19 +27,24 @@ def compute_capability() -> float:
         return 0.0
 
 
+def _needs_mask(pattern: Pattern) -> bool:
+    """Whether lengths and a window cannot say which keys are seen."""
+    if pattern.mask is not None or pattern.query_segments is not None:
+        return True
+    # Moving the padding to the end would move keys past causal queries.
+    is_padded = pattern.keys is not None and pattern.is_causal
+    return is_padded and not (pattern.keys_lead and pattern.window is None)
+
+
 def fits(operands: Operands, pattern: Pattern) -> bool:
     query, key, value, bias = operands
     (length, size), source = query.shape[2:], key.shape[2]
     if require_choice(SWITCH, os.environ.get(SWITCH, "1"), ("0", "1")) == "0":
         return False
     capability = compute_capability()
-    if pattern.mask is not None:  # The user holds a mask of that size already.
-        takes_masks = length % 2 == source % 2 == 0 and pattern.mask.shape[2] > 1
-    else:  # Moving the padding to the end would move keys past causal queries.
-        is_padded = pattern.keys is not None and pattern.is_causal
-        takes_masks = pattern.query_segments is None and (
-            not is_padded or (pattern.keys_lead and pattern.window is None)
-        )
+    # A mask that the user holds may have any size. One that is made for cuDNN must stay small.
+    is_held = pattern.mask is not None and pattern.mask.shape[2] > 1
+    takes_masks = is_held or not _needs_mask(pattern) or length * source <= _LARGEST_MASK
     return (
         capability >= 8
         and takes_masks
@@ -61,11 +67,12 @@ def _prepare(operands: Operands, pattern: Pattern) -> tuple[Callable[..., Array]
     query, key, value = (x.swapaxes(1, 2) for x in operands[:3])
     options: dict[str, Any] = {"is_causal": pattern.is_causal}
     order = None
-    if pattern.mask is not None:
+    if _needs_mask(pattern):  # With a mask, both lengths must be even.
         shape = query.shape[1], key.shape[1]
         seen: Any = pattern.seen(None, *shape)
-        seen = jnp.broadcast_to(seen | ~seen.any(3, keepdims=True), seen.shape[:2] + shape)
-        options = {"mask": seen}
+        seen = padded_to(2, padded_to(2, jnp.broadcast_to(seen, seen.shape[:2] + shape), 2), 3)
+        query, key, value = (padded_to(2, x, 1) for x in (query, key, value))
+        options = {"mask": seen | ~seen.any(3, keepdims=True)}
     elif pattern.keys is not None:
         real = pattern.keys[:, 0, 0]
         options["key_value_seq_lengths"] = jnp.maximum(real.sum(1, dtype=jnp.int32), 1)
@@ -87,15 +94,19 @@ def _in_order(keys: Array, order: Array) -> Array:
 def forward(operands: Operands, pattern: Pattern) -> Attended:
     kernel, arrays, _ = _prepare(operands, pattern)
     output, log_sums = residuals.forward(kernel, *arrays)
-    return Attended(output.swapaxes(1, 2), log_sums, jnp.ones_like(log_sums))
+    output, log_sums = (
+        x[:, :, : operands.query.shape[2]] for x in (output.swapaxes(1, 2), log_sums)
+    )
+    return Attended(output, log_sums, jnp.ones_like(log_sums))
 
 
 def backward(operands: Operands, pattern: Pattern, result: Attended, cotangent: Array) -> Any:
     kernel, arrays, order = _prepare(operands, pattern)
-    log_sums = result.peak + jnp.log(result.total)
-    query, *others = residuals.backward(
-        kernel, arrays, result.output.swapaxes(1, 2), log_sums, cotangent.swapaxes(1, 2)
-    )
+    multiple = 2 if _needs_mask(pattern) else 1
+    output, cotangent = (padded_to(multiple, x).swapaxes(1, 2) for x in (result.output, cotangent))
+    log_sums = padded_to(multiple, result.peak + jnp.log(result.total))
+    query, *others = residuals.backward(kernel, arrays, output, log_sums, cotangent)
     if order is not None:
         others = [_in_order(x, jnp.argsort(order)) for x in others]
-    return tuple(x.swapaxes(1, 2) for x in (query, *others))
+    pairs = zip((query, *others), operands[:3], strict=True)
+    return tuple(x.swapaxes(1, 2)[:, :, : like.shape[2]] for x, like in pairs)

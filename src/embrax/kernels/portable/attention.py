@@ -34,6 +34,11 @@ def _loops(pattern: Pattern, length: int, source: int) -> Iterator[tuple[Any, in
             yield firsts, rows, min(reach, int(firsts[-1]) + rows) if pattern.is_causal else source
 
 
+def _first_key(pattern: Pattern, end: Any, columns: int, source: int) -> Any:
+    """Where the `columns` keys begin that a block of queries before `end` may see."""
+    return 0 if pattern.window is None else jnp.maximum(jnp.minimum(end, source) - columns, 0)
+
+
 def blockwise(plain: Plain, operands: Operands, pattern: Pattern) -> Attended:
     query, key, value, bias = operands
     length, source = query.shape[2], key.shape[2]
@@ -43,8 +48,7 @@ def blockwise(plain: Plain, operands: Operands, pattern: Pattern) -> Attended:
     def block(columns: int, shared: Any, item: Any) -> Attended:
         start, query = item
         rows = query.shape[2]
-        first = 0 if pattern.window is None else jnp.minimum(start + rows, source) - columns
-        first = first if pattern.window is None else jnp.maximum(first, 0)
+        first = _first_key(pattern, start + rows, columns, source)
         key, value = (x.astype(query.dtype) for x in part(shared[:2], 2, first, columns))
         own, bias = part(part((pattern, shared[2]), 2, start, rows), 3, first, columns)
         return plain(Operands(query, key, value, bias), own, start - first)[0]
@@ -60,3 +64,55 @@ def blockwise(plain: Plain, operands: Operands, pattern: Pattern) -> Attended:
         return jnp.concatenate([jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4) for x in parts], 2)
 
     return jax.tree.map(join, *results)  # type: ignore[no-any-return]
+
+
+def blockwise_backward(
+    operands: Operands, pattern: Pattern, result: Attended, cotangent: Any
+) -> tuple[Any, ...]:
+    """The gradients of the query, key and value, for an accelerator that has no kernel for them.
+
+    The softmax's sums are known, so this moves fewer bytes than JAX's derivative of `blockwise`.
+    """
+    query, key, value, bias = operands
+    (batch, heads, length, _), (groups, source) = query.shape, key.shape[1:3]
+    wide = result.total.dtype
+    # The mean over a row's keys of its weights' cotangents.
+    means = (cotangent.astype(wide) * result.output.astype(wide)).sum(3, keepdims=True)
+    by_query = query, cotangent, result.peak[..., None], result.total[..., None], means
+
+    def grouped(x: Any) -> Any:
+        return x.reshape(batch, groups, -1, x.shape[3])
+
+    def block(rows: int, columns: int, sums: Any, start: Any) -> Any:
+        def product(subscripts: str, x: Any, y: Any, dtype: Any) -> Any:
+            found = jnp.einsum(subscripts, grouped(x), y, preferred_element_type=dtype)
+            return found.reshape(batch, heads, rows, -1)
+
+        def added(total: Any, x: Any, y: Any) -> Any:
+            more = jnp.einsum(
+                "ngls,ngle->ngse", grouped(x), grouped(y), preferred_element_type=wide
+            )
+            more += jax.lax.dynamic_slice_in_dim(total, first, columns, 2)
+            return jax.lax.dynamic_update_slice_in_dim(total, more, first, 2)
+
+        first = _first_key(pattern, start + rows, columns, source)
+        queries, pulled, peak, total, mean = part(by_query, 2, start, rows)
+        keys, values = part((key, value), 2, first, columns)
+        own, own_bias = part(part((pattern, bias), 2, start, rows), 3, first, columns)
+        scores = product("ngle,ngse->ngls", queries, keys, wide) * wide.type(pattern.scale)
+        scores = scores if own_bias is None else scores + own_bias.astype(wide)
+        kept = weights = jnp.exp(jnp.minimum(scores - peak, 0)) / total
+        if (seen := own.seen(own_bias, rows, columns, start - first)) is not None:
+            kept = weights = jnp.where(seen, weights, 0)
+        if pattern.dropout:
+            kept = weights * own.dropout_factors(wide)
+        of_kept = product("nglv,ngsv->ngls", pulled, values, value.dtype).astype(wide)
+        slopes = ((kept * of_kept - weights * mean) * pattern.scale).astype(query.dtype)
+        sums = added(sums[0], slopes, queries), added(sums[1], kept.astype(value.dtype), pulled)
+        return sums, product("ngls,ngse->ngle", slopes, keys, query.dtype)
+
+    sums, pieces = (jnp.zeros(key.shape, wide), jnp.zeros(value.shape, wide)), []
+    for starts, rows, columns in _loops(pattern, length, source):
+        sums, blocks = jax.lax.scan(functools.partial(block, rows, columns), sums, starts)
+        pieces.append(jax.lax.collapse(jnp.moveaxis(blocks, 0, 2), 2, 4))
+    return jnp.concatenate(pieces, 2), sums[0].astype(key.dtype), sums[1].astype(value.dtype)

@@ -58,6 +58,27 @@ def scan_blocks(
     return _undifferentiated(loop, *operands)
 
 
+def call_blocks(body: Callable[..., Any], carry: Any, each: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """`carry, y = body(carry, *operands)` for each block's operands. It is traced once.
+
+    Nothing is stacked, so a block can write its own arrays in place.
+    """
+
+    def one_of_like_blocks(*operands: Any) -> Any:
+        return body(*operands)
+
+    once, ys = jax.jit(one_of_like_blocks), []
+    for operands in each:
+        carry, y = once(carry, *operands)
+        ys.append(y)
+    return carry, ys
+
+
+def is_block(traced: Any) -> bool:
+    """Whether a jaxpr is one that `call_blocks` calls."""
+    return bool(getattr(traced, "jaxpr", traced).debug_info.func_name == "one_of_like_blocks")
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _undifferentiated(loop: _Loop, *operands: Any) -> Any:
     return _run(loop, (), *operands)

@@ -5,6 +5,7 @@ of `fn` has that size too.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
 
 from embrax.core.arrays import widen
+from embrax.core.forward.replicas import SPLIT_AXES
+from embrax.core.settings import WithSettings
 from embrax.core.symbolic import is_symbolic
 from embrax.core.tracing import vary, varying_axes
 from embrax.kernels.switch import by_platform
@@ -22,7 +26,7 @@ RowFn: TypeAlias = Callable[[Any, Any], Array]
 
 
 class ChunkSizes(NamedTuple):
-    """The most rows in one chunk, by the platform that the code is lowered for."""
+    """The most rows in one chunk of one device, by the platform that the code is lowered for."""
 
     cpu: int
     other: int
@@ -37,9 +41,35 @@ class ChunkSizes(NamedTuple):
 
 def map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
     """`fn(rows, shared)`. The backward pass computes each chunk again."""
-    count = _count(rows)
-    if _is_symbolic(rows) or count <= min(sizes):
+    if _is_symbolic(rows) or _count(rows) <= min(sizes):
         return fn(rows, shared)
+    mapped = _by_device(functools.partial(_map_rows, fn, sizes), rows, shared)
+    return jax.lax.collapse(mapped, 0, 2)
+
+
+def _by_device(run: RowFn, rows: Any, shared: Any) -> Array:
+    """`run` on each device's rows, with the results along a new first axis.
+
+    Each device has a copy of `shared`, so that its gradient crosses the devices once, and not once
+    for every chunk.
+    """
+    mesh = jax.typeof(jax.tree.leaves(rows)[0]).sharding.mesh
+    axes = tuple(name for name in SPLIT_AXES[:2] if name in mesh.auto_axes)
+    devices = math.prod(mesh.shape[name] for name in axes)
+    if devices == 1 or _count(rows) % devices:
+        return run(rows, shared)[None]
+
+    def one_each(x: Array) -> Any:
+        spec = PartitionSpec(axes, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    shares = jax.tree.map(lambda x: one_each(x.reshape(devices, -1, *x.shape[1:])), rows)
+    copies = jax.tree.map(lambda x: one_each(jnp.broadcast_to(x, (devices, *x.shape))), shared)
+    return jax.vmap(run)(shares, copies)
+
+
+def _map_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
+    count = _count(rows)
     # Marked here, a shared array's gradient crosses the devices once and not for every chunk.
     wide = jax.tree.map(widen, vary(shared, varying_axes(rows)))  # The chunks' gradients add up.
 
@@ -58,7 +88,8 @@ def sum_rows(fn: RowFn, sizes: ChunkSizes, rows: Any, shared: Any) -> Array:
     """`fn(rows, shared).sum()`. Its gradient is found in the same pass, and nothing is redone."""
     if _is_symbolic(rows) or _count(rows) <= min(sizes):
         return fn(rows, shared).sum()
-    return _sum_rows(fn, sizes, *vary((rows, shared), varying_axes(rows, shared)))
+    summed = functools.partial(_sum_rows, WithSettings.current(fn), sizes)
+    return _by_device(summed, *vary((rows, shared), varying_axes(rows, shared))).sum()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

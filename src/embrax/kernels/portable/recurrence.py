@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.core.settings import WithSettings
 from embrax.core.tracing import is_spread, vary, varying_axes
 
 Advance: TypeAlias = Callable[[Callable[[int, Array], Array], Any, Any], tuple[Any, Array]]
@@ -52,26 +53,27 @@ def nudged_scan(
     advance: Advance, reverse: bool, matrices: list[Array], state: Any, rows: Any
 ) -> Any:
     """The last state and the outputs. `rows[0]` is `(L, N, ...)`, in the products' dtype."""
-    return _nudged(advance, reverse, [x.astype(rows[0].dtype) for x in matrices], state, rows)
+    scan = WithSettings.current(functools.partial(_scan, advance, reverse))
+    return _nudged(scan, [x.astype(rows[0].dtype) for x in matrices], state, rows)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _nudged(advance: Advance, reverse: bool, matrices: Any, state: Any, rows: Any) -> Any:
-    return _scan(advance, reverse, matrices, state, rows, None)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _nudged(scan: WithSettings, matrices: Any, state: Any, rows: Any) -> Any:
+    return scan(matrices, state, rows, None)[0]
 
 
 @_nudged.defjvp
-def _nudged_jvp(advance: Advance, reverse: bool, primals: Any, tangents: Any) -> Any:
+def _nudged_jvp(scan: WithSettings, primals: Any, tangents: Any) -> Any:
     matrices, state, rows = primals
     driven = rows[0]
     zeros = [jnp.zeros_like(driven, x.dtype, (*driven.shape[:2], len(x))) for x in matrices]
     zeros = vary(zeros, varying_axes(driven))
-    loop = functools.partial(_scan, advance, reverse, matrices)
+    loop, einsum = functools.partial(scan, matrices), scan.but_for(jnp.einsum)
     result, linear, inputs = jax.linearize(loop, state, rows, zeros, has_aux=True)
     nudges = [
-        jnp.einsum("lni,oi->lno", x, change)
+        einsum("lni,oi->lno", x, change)
         if is_spread(x)
-        else jnp.einsum("ni,oi->no", jax.lax.collapse(x, 0, 2), change).reshape(zero.shape)
+        else einsum("ni,oi->no", jax.lax.collapse(x, 0, 2), change).reshape(zero.shape)
         for x, change, zero in zip(inputs, tangents[0], zeros, strict=True)
     ]
     return result, linear(*tangents[1:], nudges)

@@ -23,6 +23,26 @@ def has_no_choice(logits: Array) -> Array:
     return jnp.isnan(logits).any(1) | is_tied
 
 
+def _lowest_of_nucleus(scores: Array, share: Any) -> Array:
+    """Each row's lowest score above which lies less than `share` of the probability.
+
+    The scores are at most 0, so their sizes are in the order of their bits. The bound is found a
+    bit at a time, which is far quicker than sorting the vocabulary.
+    """
+    whole = jnp.dtype(f"int{8 * scores.dtype.itemsize}")
+    sizes, shares = jax.lax.bitcast_convert_type(jnp.abs(scores), whole), jax.nn.softmax(scores)
+
+    def with_next_bit(index: Any, bound: Array) -> Array:
+        larger = bound | whole.type(1 << 8 * whole.itemsize - 2) >> jnp.astype(index, whole)
+        above = jnp.where(sizes < larger, shares, 0).sum(1, keepdims=True)
+        return jnp.where(above < share, larger, bound)
+
+    bound = jax.lax.fori_loop(
+        0, 8 * whole.itemsize - 1, with_next_bit, jnp.zeros_like(sizes[:, :1])
+    )
+    return jnp.where(sizes <= bound, scores, 0).min(1, keepdims=True)
+
+
 def choose(scores: Array, seen: Array, key: Any, choice: Choice, top_k: int | None) -> Array:
     """Shapes: `(batch, vocabulary) -> (batch,)`. `seen` marks the tokens that a row has had."""
     if (penalty := choice.repetition_penalty) is not None:
@@ -33,12 +53,11 @@ def choose(scores: Array, seen: Array, key: Any, choice: Choice, top_k: int | No
     highest = scores.max(1, keepdims=True)
     scores = jnp.where(scores == highest, 0, (scores - highest) / choice.temperature)
     lowest: Any = -jnp.inf
-    if top_k is not None or choice.top_p is not None:
-        best = jax.lax.top_k(scores, min(top_k or scores.shape[1], scores.shape[1]))[0]
-        if choice.top_p is not None:
-            shares = jax.nn.softmax(best)
-            best = jnp.where(shares.cumsum(1) - shares < choice.top_p, best, jnp.inf)
-        lowest = best.min(1, keepdims=True)
+    best = scores if top_k is None else jax.lax.top_k(scores, min(top_k, scores.shape[1]))[0]
+    if top_k is not None:
+        lowest = best[:, -1:]
+    if choice.top_p is not None:
+        lowest = jnp.maximum(lowest, _lowest_of_nucleus(best, choice.top_p))
     if choice.min_p is not None:
         lowest = jnp.maximum(lowest, jnp.log(choice.min_p))
     return jax.random.categorical(key, jnp.where(scores < lowest, -jnp.inf, scores))

@@ -1,8 +1,7 @@
-"""Generating tokens in one compiled loop."""
+"""`generate`: checks the prompts and the settings, and lays the prompts out in a cache's slots."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +11,11 @@ from jax import Array
 import embrax as ex
 from embrax.core.forward import faults
 from embrax.core.symbolic import is_symbolic, surely_exceeds
-from embrax.models.generation.choice import Choice, choose, has_no_choice
+from embrax.models.generation.loops import EXPORTED_CHUNK, Stops, Task, chunk_size, decode
 from embrax.models.generation.settings import choice_of, settle
 from embrax.models.tokens import check_tokens, is_traced, require_method
 
-_FEWEST_SLOTS, _LONGEST_CHUNK, _EXPORTED_CHUNK = 64, 512, 32
-
-
-class _Stops(NamedTuple):
-    """A row ends at one of `tokens`, from step `earliest` on, and is then filled with `filler`."""
-
-    tokens: Any
-    filler: Any
-    earliest: Any
-    count: Any
+_FEWEST_SLOTS = 64
 
 
 def generate(
@@ -84,16 +74,9 @@ def generate(
         return xp.pad(rows, ((0, 0), (0, slots - start - 1)), constant_values=after)
 
     ids, stops = ids.astype(np.int32), _stops(settings, stop_at_eos, count)
-    (tokens, failed), fault = _compiled_decode(
-        model.eval(),
-        arranged(xp.where(mask, ids, 0), stops.filler),
-        arranged(mask, True),
-        start,
-        stops,
-        rng if settings["do_sample"] else None,
-        choice_of(settings),
-        top_k=settings.get("top_k") if settings["do_sample"] else None,
-    )
+    rng, top_k = (rng, settings.get("top_k")) if settings["do_sample"] else (None, None)
+    task = Task(model.eval(), arranged(mask, True), start, stops, rng, choice_of(settings), top_k)
+    (_, tokens, _, failed), fault = decode(task, arranged(xp.where(mask, ids, 0), stops.filler))
     xp = jnp if is_traced(tokens) else np
     if xp is jnp:
         faults.report(fault)
@@ -111,26 +94,21 @@ def generate(
 def _start_and_slots(longest: int, count: int) -> tuple[int, int]:
     """Sizes are rounded up, so that few programs serve all prompts."""
     if is_symbolic(longest, count):
-        start = longest - 1 + (1 - longest) % _EXPORTED_CHUNK
-        return start, start + count + _EXPORTED_CHUNK
+        start = longest - 1 + (1 - longest) % EXPORTED_CHUNK
+        return start, start + count + EXPORTED_CHUNK
     slots = _FEWEST_SLOTS
-    while (start := longest - 1 + (1 - longest) % _chunk(slots)) + count >= slots:
+    while (start := longest - 1 + (1 - longest) % chunk_size(slots)) + count >= slots:
         slots *= 2
     return start, slots
 
 
-def _chunk(slots: int) -> int:
-    """How many tokens of a prompt are read at once. That keeps the memory linear in its length."""
-    return _EXPORTED_CHUNK if is_symbolic(slots) else min(slots // 4, _LONGEST_CHUNK)
-
-
-def _stops(settings: dict[str, Any], stop_at_eos: bool, count: int) -> _Stops:
+def _stops(settings: dict[str, Any], stop_at_eos: bool, count: int) -> Stops:
     tokens = np.array(settings.get("eos_token_id", ()) if stop_at_eos else ()).reshape(-1)
     if tokens.size and tokens.dtype.kind not in "iu":
         raise ex.ConfigError(f"eos_token_id must be a token id or a list, but got {tokens}.")
     tokens = np.append(tokens, -1).astype(np.int32)  # -1 stands for logits that are NaN.
     filler = np.int32(settings.get("pad_token_id", tokens[0]) if tokens.size > 1 else -1)
-    return _Stops(tokens, filler, int(settings.get("min_new_tokens", 0)), count)
+    return Stops(tokens, filler, int(settings.get("min_new_tokens", 0)), count)
 
 
 def _mask_by_ids(ids: Any, settings: dict[str, Any]) -> Any:
@@ -176,63 +154,3 @@ def _check_prompts(model: Any, ids: Any, mask: Any) -> int:
             )
         longest = int(mask.sum(-1).max(initial=1))
     return longest  # type: ignore[no-any-return]
-
-
-@functools.partial(jax.jit, static_argnames="top_k")
-def _compiled_decode(*arguments: Any, top_k: int | None) -> Any:
-    return faults.with_faults(lambda: _decode(*arguments, top_k=top_k))
-
-
-def _decode(
-    model: Any,
-    tokens: Array,
-    mask: Array,
-    start: Array,
-    stops: _Stops,
-    rng: Array | None,
-    choice: Choice,
-    *,
-    top_k: int | None,
-) -> tuple[Array, Array]:
-    """`tokens`, `(batch, slots)`, with new ones after slot `start`, and the rows that failed."""
-    batch, slots = tokens.shape
-    rows, chunk = jnp.arange(batch), _chunk(slots)
-
-    def read(tokens: Array, at: Any, size: int, cache: Any) -> tuple[Array, Any]:
-        ids, real = (jax.lax.dynamic_slice_in_dim(x, at, size, 1) for x in (tokens, mask))
-        result = model(ids, real, cache=cache)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise ex.ConfigError(
-                f"Called with cache=, {type(model).__name__} must return (logits, cache), "
-                f"but gave {type(result).__name__}."
-            )
-        return result[0][:, -1].astype(jnp.promote_types(result[0].dtype, jnp.float32)), result[1]
-
-    def unfinished(state: Any) -> Array:
-        step, ended = state[:2]
-        return (step < stops.count) & ~ended.all()  # type: ignore[no-any-return]
-
-    def advance(state: Any) -> Any:
-        step, ended, tokens, failed, cache = state
-        # A row that has ended holds its filler, which need not be a token.
-        logits, cache = read(jnp.where(ended[:, None], 0, tokens), start + step, 1, cache)
-        known = jnp.where(mask & (jnp.arange(slots) <= start + step), tokens, logits.shape[1])
-        seen = jnp.zeros(logits.shape, bool).at[rows[:, None], known].set(True, mode="drop")
-        is_stop = (jnp.arange(logits.shape[1])[:, None] == stops.tokens[None]).any(1)
-        scores = jnp.where((is_stop & (step < stops.earliest))[None], -jnp.inf, logits)
-        key = None if rng is None else jax.random.fold_in(rng, step)
-        token = choose(scores, seen, key, choice, top_k).astype(jnp.int32)
-        failed |= ~ended & has_no_choice(logits)
-        token = jnp.where(ended, stops.filler, jnp.where(failed, -1, token))
-        ended |= (token[:, None] == stops.tokens[None]).any(1)
-        return step + 1, ended, tokens.at[:, start + step + 1].set(token), failed, cache
-
-    # The logits of these tokens are not used, so XLA never computes them.
-    cache = jax.lax.fori_loop(
-        0,
-        start // chunk,
-        lambda index, cache: read(tokens, index * chunk, chunk, cache)[1],
-        model.empty_cache(batch, slots),
-    )
-    state = jnp.int32(0), jnp.zeros(batch, bool), tokens, jnp.zeros(batch, bool), cache
-    return jax.lax.while_loop(unfinished, advance, state)[2:4]

@@ -11,6 +11,7 @@ from jax import Array
 from embrax.core.arrays import widen
 from embrax.core.numerics.precision import autocast, for_products, product_dtype
 from embrax.core.opaque import transposed_as
+from embrax.core.settings import WithSettings
 from embrax.kernels import select
 from embrax.nn.functional.affine import add_bias, linear
 
@@ -102,7 +103,7 @@ def packed_linear(input: Array, packed: Packed, bias: Array | None) -> Array:
     """`linear` with the expanded weight, which neither pass keeps once its product is made."""
     (input,) = for_products(input)
     input = input.astype(jnp.result_type(input, product_dtype(packed.scale.dtype)))
-    return add_bias(_product(input.shape[-1], packed, input), bias)
+    return add_bias(_product(WithSettings.current(_times), packed, input), bias)
 
 
 def _times(features: int, is_backward: bool, packed: Packed, x: Array) -> Array:
@@ -112,13 +113,14 @@ def _times(features: int, is_backward: bool, packed: Packed, x: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _product(features: int, packed: Packed, input: Array) -> Array:
-    return _times(features, False, packed, input)
+def _product(times: WithSettings, packed: Packed, input: Array) -> Array:
+    expanding = functools.partial(times, input.shape[-1], False)
+    return select.packed_product(expanding, _level, packed, input)
 
 
 @_product.defjvp
-def _product_jvp(features: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    output = _product(features, *primals)
-    backward, forward = (functools.partial(_times, features, x) for x in (True, False))
+def _product_jvp(times: WithSettings, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    output, features = _product(times, *primals), primals[1].shape[-1]
+    backward, forward = (functools.partial(times, features, x) for x in (True, False))
     like, tangent = jax.typeof(output), jnp.asarray(tangents[1])
     return output, transposed_as(backward, forward, like, primals[0], tangent)

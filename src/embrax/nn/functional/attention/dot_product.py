@@ -103,8 +103,7 @@ def plain(operands: Operands, pattern: Pattern, lead: Array | int) -> tuple[Atte
         if may_be_empty and seen is not None:
             weights = jnp.where(seen.any(3, keepdims=True), weights, 0)
     if pattern.dropout:
-        gain = wide.type(1 / (1 - pattern.dropout) if pattern.dropout < 1 else 0)
-        weights *= jnp.where(pattern.kept(pattern.query_words, pattern.key_words), gain, 0)
+        weights *= pattern.dropout_factors(wide)
     weights = weights.astype(value.dtype)
     output = product(weights, value, "ngls,ngsv->nglv", value.dtype)
     return Attended(output, peak[..., 0], total[..., 0]), weights
