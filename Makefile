@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_NUM_CPU_DEVICES=4 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-JAX_VERSION = $(shell $(BIN)/python -c "from importlib import metadata; print(metadata.version('jax'))")
+PLUGIN_VERSION := $$($(BIN)/python -m pip show jax-cuda13-plugin | sed -n 's/^Version: //p' | cut -d. -f1-3)
 NO_NETWORK = $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
 # pip compiles nothing, since most of what it installs is never imported. Python caches the rest.
@@ -56,10 +56,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # CUDA's packages come without their dependencies: gigabytes that only a real GPU uses.
+# The plugin may be released later than JAX, so its version decides.
 $(VENV)/.with-compilers: $(VENV)/.with-compile
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==$(JAX_VERSION) \
-		jax-cuda13-plugin==$(JAX_VERSION) 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
-	$(BIN)/python -m pip install --quiet --no-compile 'jax[tpu]==$(JAX_VERSION)' || \
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt jax-cuda13-plugin \
+		'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	$(BIN)/python -m pip install --quiet --no-compile "jax==$(PLUGIN_VERSION)"
+	$(BIN)/python -m pip install --quiet --no-compile "jax[tpu]==$(PLUGIN_VERSION)" || \
 		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."
 	@touch $@
 

@@ -46,8 +46,8 @@ def lines(found, pattern):
     ("name", "topology", "gigabytes"),
     [
         ("gpt2-dropout", H100, 8),
-        ("bert", H100, 14),
-        ("resnet50", H100, 14),
+        pytest.param("bert", H100, 14, marks=pytest.mark.slow),
+        pytest.param("resnet50", H100, 14, marks=pytest.mark.slow),
         ("lstm", H100, 3),
         ("gpt2", V5E, 4),
         ("lstm", V5E, 3),
@@ -55,6 +55,8 @@ def lines(found, pattern):
 )
 def test_a_step_s_temporaries_are_bounded(name, topology, gigabytes):
     found = estimated(name, topology)
+    if topology == H100 and not HAS_TRITON:  # Attention with dropout is then blockwise.
+        gigabytes = {"gpt2-dropout": 9, "bert": 17}.get(name, gigabytes)
     assert found.fits
     assert found.temporary_bytes <= gigabytes * 1e9
 
@@ -63,7 +65,7 @@ def test_a_step_s_temporaries_are_bounded(name, topology, gigabytes):
     ("name", "topology", "kernel"),
     [
         ("gpt2-dropout", H100, "triton.*flash_"),
-        ("bert", H100, "triton.*flash_"),
+        pytest.param("bert", H100, "triton.*flash_", marks=pytest.mark.slow),
         ("gpt2", V5E, "tpu_custom_call"),
     ],
 )
@@ -100,7 +102,7 @@ def test_attention_s_memory_is_linear_with_padding_and_dropout(topology, dtype):
         return jnp.sin(F.scaled_dot_product_attention(*qkv, **options)).sum()
 
     def temporaries(length):
-        device = jax.sharding.SingleDeviceSharding(devices_of(topology)[0])
+        device = jax.NamedSharding(jax.sharding.Mesh(devices_of(topology)[:1], "device"), jax.P())
         array = functools.partial(jax.ShapeDtypeStruct, sharding=device)
         given = [array((4, 16, length, 128), dtype)] * 3, array((4,), jnp.int32)
         lowered = jax.jit(jax.grad(loss)).lower(*given, array((), jax.random.key(0).dtype))

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, AxisType
 
 from embrax.core.errors import warn
 from embrax.core.opaque import Target
@@ -36,7 +37,7 @@ def passes(kernel: Any, plain: Plain, target: Target, operands: Operands, patter
     pattern = dataclasses.replace(pattern, scale=query.shape[3] ** -0.5)
     bias, pattern = jax.tree.map(cut, (bias, pattern))
     small = Operands(cut(query), cut(key, groups), cut(value, groups), bias)
-    verdict = _passes(kernel, plain, WithSettings.current(_try), target.platform, small, pattern)
+    verdict = _passes(kernel, plain, WithSettings.current(_try), target, small, pattern)
     # Every process lowers a program that spans them, and all must put one kernel in it.
     if (
         jax.process_count() > 1
@@ -54,13 +55,13 @@ def _untraced(function: Any, *args: Any) -> Future[Any]:
 
 @functools.cache
 def _passes(
-    kernel: Any, plain: Plain, attempt: Any, platform: str, operands: Operands, pattern: Pattern
+    kernel: Any, plain: Plain, attempt: Any, target: Target, operands: Operands, pattern: Pattern
 ) -> bool:
     try:
-        device = jax.local_devices(backend=platform)[0]
+        device = jax.local_devices(backend=target.platform)[0]
     except RuntimeError:  # The program is for a virtual device, so all there is to try is lowering.
         device = None
-    error = _untraced(attempt, kernel, plain, platform, device, operands, pattern).exception()
+    error = _untraced(attempt, kernel, plain, target, device, operands, pattern).exception()
     if error is not None and "RESOURCE_EXHAUSTED" in str(error):
         raise error  # That says nothing of the kernel, and the real program needs far more.
     if error is not None and device is not None:
@@ -90,7 +91,7 @@ def _sample(operands: Operands, pattern: Pattern) -> tuple[Operands, Pattern]:
 
 
 def _try(
-    kernel: Any, plain: Plain, platform: str, device: Any, operands: Operands, pattern: Pattern
+    kernel: Any, plain: Plain, target: Target, device: Any, operands: Operands, pattern: Pattern
 ) -> None:
     @jax.jit
     def errors(operands: Operands, pattern: Pattern) -> Any:
@@ -106,7 +107,9 @@ def _try(
         return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs]).max()
 
     if device is None:
-        errors.trace(operands, pattern).lower(lowering_platforms=(platform,))
+        card = AbstractMesh((1,), ("device",), (AxisType.Auto,), abstract_device=target.mesh.abstract_device)
+        with jax.sharding.use_abstract_mesh(card):
+            errors.trace(operands, pattern).lower(lowering_platforms=(target.platform,))
     elif (
         not (error := float(errors(*jax.device_put(_sample(operands, pattern), device))))
         < _TOLERANCE

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from embrax.core.arrays import widen
-from embrax.kernels.pattern import Attended, Operands, Pattern, Plain, part
+from embrax.kernels.pattern import Attended, Operands, Pattern, Plain, padded_to, part
 
 BLOCK = 256
 # The blocks of one loop take equally many keys. With more loops, causal ones skip more.
@@ -96,7 +96,9 @@ def blockwise_backward(
             return jax.lax.dynamic_update_slice_in_dim(total, more, first, 2)
 
         first = _first_key(pattern, start + rows, columns, source)
-        queries, pulled, peak, total, mean = part(by_query, 2, start, rows)
+        # Without the barrier, XLA may keep the forward pass's scores for these.
+        own_rows = jax.lax.optimization_barrier(part(by_query, 2, start, rows))
+        queries, pulled, peak, total, mean = own_rows
         keys, values = part((key, value), 2, first, columns)
         own, own_bias = part(part((pattern, bias), 2, start, rows), 3, first, columns)
         scores = product("ngle,ngse->ngls", queries, keys, wide) * wide.type(pattern.scale)
@@ -111,8 +113,12 @@ def blockwise_backward(
         sums = added(sums[0], slopes, queries), added(sums[1], kept.astype(value.dtype), pulled)
         return sums, product("ngls,ngse->ngle", slopes, keys, query.dtype)
 
-    sums, pieces = (jnp.zeros(key.shape, wide), jnp.zeros(value.shape, wide)), []
+    totals: list[Any] = [0, 0]
+    pieces = []
     for starts, rows, columns in _loops(pattern, length, source):
-        sums, blocks = jax.lax.scan(functools.partial(block, rows, columns), sums, starts)
+        reach = columns if pattern.window is None else source
+        zeros = tuple(jnp.zeros((batch, groups, reach, x.shape[3]), wide) for x in (key, value))
+        sums, blocks = jax.lax.scan(functools.partial(block, rows, columns), zeros, starts)
+        totals = [total + padded_to(source, x) for total, x in zip(totals, sums, strict=True)]
         pieces.append(jax.lax.collapse(jnp.moveaxis(blocks, 0, 2), 2, 4))
-    return jnp.concatenate(pieces, 2), sums[0].astype(key.dtype), sums[1].astype(value.dtype)
+    return jnp.concatenate(pieces, 2), *(jnp.astype(x, key.dtype) for x in totals)
