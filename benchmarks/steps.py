@@ -1,6 +1,6 @@
 """A full AdamW step on five models: embrax beside plain JAX, Equinox, Flax NNX and PyTorch.
 
-python -m benchmarks.steps [MODEL ...] [--rounds N] [--startups N]
+python -m benchmarks.steps [MODEL ...] [--rounds N] [--startups N] [--eager]
 
 All start from the same weights, and must agree on the first losses before they are timed.
 Start-up and memory are measured in a new process for each contestant.
@@ -12,6 +12,7 @@ import importlib.util
 import json
 import os
 import statistics
+import sys
 import time
 
 import jax
@@ -39,7 +40,8 @@ def contestant(library):
 def entries(workload):
     for library in filter(importlib.util.find_spec, MODULES):
         for idiom in contestant(library).IDIOMS:
-            if idiom != "channels_last" or workload.x.ndim == 4:
+            is_left_out = idiom == "compile" and "--eager" in sys.argv
+            if not is_left_out and (idiom != "channels_last" or workload.x.ndim == 4):
                 yield library, idiom
 
 
@@ -89,6 +91,7 @@ def main():
     parser.add_argument("models", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--startups", type=int, default=1, help="new processes for each; may be 0")
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
     parser.add_argument("--startup-of", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.startup_of:

@@ -71,7 +71,7 @@ def _are_few_rows(rows: Array, weight: Array) -> bool:
         return False
     is_large = weight.size >= linear.SMALLEST_WEIGHT.get(weight.dtype.name, math.inf)
     is_few = 0 < math.prod(rows.shape[:-1]) <= linear.MOST_ROWS
-    return is_few and is_large and not varying_axes(rows, weight)
+    return is_few and is_large and not varying_axes(rows, weight) and not is_spread(weight)
 
 
 def _on_cpu(
@@ -87,13 +87,13 @@ def _on_cpu(
 
 def product(plain: Callable[..., Array], rows: Array, weight: Array) -> Array:
     """`rows @ weight.T`."""
-    is_tuned = _are_few_rows(rows, weight) and rows.dtype == weight.dtype
-    if not is_tuned or not (
-        rows.dtype == jnp.bfloat16 or (rows.dtype == jnp.float32 and len(rows) > 1)
-    ):
+    if not _are_few_rows(rows, weight) or rows.dtype != weight.dtype or not is_floating(rows):
+        return plain(rows, weight)
+    is_one_row = len(rows) == 1 and rows.dtype == jnp.float32
+    if is_one_row and len(weight) % 2:
         return plain(rows, weight)
     like = jax.make_jaxpr(plain)(rows, weight).out_avals[0]
-    return _on_cpu(linear.weight_first, plain, like, rows, weight)
+    return _on_cpu(linear.in_halves if is_one_row else linear.weight_first, plain, like, rows, weight)
 
 
 def packed_product(

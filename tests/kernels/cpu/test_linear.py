@@ -28,10 +28,12 @@ def test_values_and_gradients_are_those_of_the_product():
 def held_in(form, features):
     weight = normal(600, features).astype(np.float32)
     layer = ex.replace(nn.Linear(features, 600, False), {"weight": jnp.asarray(weight)})
-    return ex.cast(layer, jnp.bfloat16) if form == 16 else nn.quantize(layer, bits=form)
+    if form >= 16:
+        return ex.cast(layer, jnp.bfloat16 if form == 16 else jnp.float32)
+    return nn.quantize(layer, bits=form)
 
 
-@pytest.mark.parametrize(("form", "rows"), [(16, 1), (16, 5), (8, 1), (8, 5), (4, 1)])
+@pytest.mark.parametrize(("form", "rows"), [(32, 1), (16, 1), (16, 5), (8, 1), (8, 5), (4, 1)])
 def test_few_rows_give_the_product_and_expand_no_weight(form, rows):
     layer, x = held_in(form, 500), normal(rows, 500).astype(np.float32)
     x[0, 3] = 3000  # Language models have such features.

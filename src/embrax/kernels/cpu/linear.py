@@ -28,6 +28,12 @@ def weight_first(rows: Array, weight: Array) -> Array:
     return lax.optimization_barrier(wide).T[: len(rows)].astype(rows.dtype)  # type: ignore[no-any-return]
 
 
+def in_halves(row: Array, weight: Array) -> Array:
+    """`row @ weight.T` for one float32 row, to which XLA gives one thread unless it is a batch."""
+    halves = weight.reshape(2, -1, weight.shape[1])
+    return jnp.einsum("boi,bi->bo", halves, jnp.tile(row, (2, 1))).reshape(1, -1)
+
+
 def with_bytes(rows: Array, codes: Array) -> Array:
     """`rows @ codes.T` for float32 rows and int8 codes, on the integer units.
 
