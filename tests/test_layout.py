@@ -17,7 +17,7 @@ BELOW = {
     "parallel": {"core", "kernels.switch"},
     "nn": {"core", "kernels"},
     "train": {"core", "kernels", "parallel", "records", "data"},
-    "models": {"core", "nn", "records"},
+    "models": {"core", "kernels.rewrite", "nn", "records"},
     "interop": {"core", "nn", "kernels", "records"},
     "export": {"core", "kernels", "records"},
     "testing": {"core", "nn", "records", "parallel"},
@@ -47,7 +47,8 @@ def test_imports_run_downward_only(package):
 # Each part of train/ imports only those before it.
 TRAIN = """
 metrics decay packing structure arrays health optimizers by_hand state states results slices parts
-reports loss_scale gradients strategies diagnose step measurer evaluate estimate checkpoint fit
+reports loss_scale gradients strategies diagnose step measurer evaluate collectives estimate
+checkpoint fit
 """.split()  # noqa: SIM905
 
 

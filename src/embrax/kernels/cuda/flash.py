@@ -1,6 +1,6 @@
-"""Tiled attention for what cuDNN does not take: dropout, a bias, segments, and causal padding.
+"""Tiled attention for what cuDNN does not take: dropout, a bias, and masks of long texts.
 
-It is written for Pallas's Triton backend, which JAX has up to 0.11.
+It is written for Pallas's Triton backend, which newer releases of JAX lack.
 """
 
 import functools
