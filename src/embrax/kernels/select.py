@@ -93,7 +93,9 @@ def product(plain: Callable[..., Array], rows: Array, weight: Array) -> Array:
     if is_one_row and len(weight) % 2:
         return plain(rows, weight)
     like = jax.make_jaxpr(plain)(rows, weight).out_avals[0]
-    return _on_cpu(linear.in_halves if is_one_row else linear.weight_first, plain, like, rows, weight)
+    return _on_cpu(
+        linear.in_halves if is_one_row else linear.weight_first, plain, like, rows, weight
+    )
 
 
 def packed_product(
@@ -181,6 +183,13 @@ def sweep(plain: Callable[..., Any], mode: str, reverse: bool, narrow: Any, *ope
     is_tuned = mode == "LSTM" and operands[0].weight_hr is None
     on_cpu = functools.partial(lstm.sweep, reverse) if is_tuned else plain
     return by_platform(nudged, *operands, cpu=on_cpu)
+
+
+def logits(rows: Array, weight: Array) -> Array:
+    """`rows @ weight.T`. On a CPU, rounding it to half precision only costs time and digits."""
+    if is_for_cpu() and is_half(rows) and not uses_reference():
+        return linear.unrounded(rows, weight)  # type: ignore[no-any-return]
+    return jnp.einsum("ni,oi->no", rows, weight)
 
 
 def loss_chunks(rows: int, features: int, logits: int) -> ChunkSizes:

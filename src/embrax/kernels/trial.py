@@ -107,7 +107,9 @@ def _try(
         return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs]).max()
 
     if device is None:
-        card = AbstractMesh((1,), ("device",), (AxisType.Auto,), abstract_device=target.mesh.abstract_device)
+        card = AbstractMesh(
+            (1,), ("device",), (AxisType.Auto,), abstract_device=target.mesh.abstract_device
+        )
         with jax.sharding.use_abstract_mesh(card):
             errors.trace(operands, pattern).lower(lowering_platforms=(target.platform,))
     elif (

@@ -1,6 +1,6 @@
-"""Products of a few rows with a large matrix, as in generation.
+"""Products with a large matrix: a model's logits, and those of a few rows, as in generation.
 
-Their time is that of reading the matrix, so each form reads it once, as it is held.
+A few rows take the time of reading the matrix, so each form reads it once, as it is held.
 """
 
 import functools
@@ -26,6 +26,18 @@ def weight_first(rows: Array, weight: Array) -> Array:
     several = jnp.pad(rows, ((0, len(rows) == 1), (0, 0)))
     wide = jnp.einsum("oi,ni->on", weight, several, preferred_element_type=jnp.float32)
     return lax.optimization_barrier(wide).T[: len(rows)].astype(rows.dtype)  # type: ignore[no-any-return]
+
+
+@jax.custom_jvp
+def unrounded(rows: Array, weight: Array) -> Array:
+    """`rows @ weight.T` in float32, as it is summed. The derivative's products stay narrow."""
+    return jnp.einsum("ni,oi->no", rows, weight, preferred_element_type=jnp.float32)
+
+
+unrounded.defjvps(
+    lambda change, _, rows, weight: jnp.einsum("ni,oi->no", change, weight).astype(jnp.float32),
+    lambda change, _, rows, weight: jnp.einsum("ni,oi->no", rows, change).astype(jnp.float32),
+)
 
 
 def in_halves(row: Array, weight: Array) -> Array:

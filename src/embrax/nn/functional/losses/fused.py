@@ -196,7 +196,7 @@ def _run(
 
     def losses(rows: Any, layer: Any) -> Array:
         (input, goal), (matrix, bias, weight) = rows, layer
-        logits = jnp.einsum("ni,oi->no", input, matrix).astype(wide)
+        logits = select.logits(input, matrix).astype(wide)
         if is_masked:
             logits = jnp.where(jnp.arange(count + spare)[None] < count, logits, -jnp.inf)
         else:
