@@ -188,7 +188,7 @@ def sweep(plain: Callable[..., Any], mode: str, reverse: bool, narrow: Any, *ope
 def logits(rows: Array, weight: Array) -> Array:
     """`rows @ weight.T`. On a CPU, rounding it to half precision only costs time and digits."""
     if is_for_cpu() and is_half(rows) and not uses_reference():
-        return linear.unrounded(rows, weight)  # type: ignore[no-any-return]
+        return linear.unrounded(rows, weight)
     return jnp.einsum("ni,oi->no", rows, weight)
 
 
