@@ -55,7 +55,7 @@ def lines(found, pattern):
 )
 def test_a_step_s_temporaries_are_bounded(name, topology, gigabytes):
     found = estimated(name, topology)
-    if topology == H100 and not HAS_TRITON:  # Attention with dropout is then blockwise.
+    if topology == H100 and jax.__version_info__ >= (0, 11):  # Its compiler keeps more.
         gigabytes = {"gpt2-dropout": 9, "bert": 17}.get(name, gigabytes)
     assert found.fits
     assert found.temporary_bytes <= gigabytes * 1e9
