@@ -106,7 +106,7 @@ def packed_product(
     if packed.block_scales is None:
         is_tuned = is_tuned and input.shape[-1] <= linear.MOST_BYTES_SUMMED
     else:
-        is_tuned = is_tuned and math.prod(input.shape[:-1]) <= linear.MOST_ROWS_OF_NIBBLES
+        is_tuned = is_tuned and math.prod(input.shape[:-1]) == 1
     if not is_tuned or not is_floating(input) or is_spread(input):
         return plain(packed, input)
 
@@ -115,7 +115,7 @@ def packed_product(
         if block_scales is None:
             output = linear.with_bytes(rows, codes)
         else:
-            output = jnp.stack([linear.with_nibbles(x, codes, block_scales, level) for x in rows])
+            output = linear.with_nibbles(rows[0], codes, block_scales, level)[None]
         return (output * widen(scale)[None]).astype(input.dtype).reshape(*input.shape[:-1], -1)
 
     like = jax.typeof(jnp.broadcast_to(input[..., :1], (*input.shape[:-1], len(packed.codes))))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-MOST_ROWS, MOST_ROWS_OF_NIBBLES = 32, 1
+MOST_ROWS = 32
 SMALLEST_WEIGHT = {"float32": 1 << 18, "bfloat16": 1 << 14, "int8": 1 << 14, "uint8": 1 << 14}
 MOST_BYTES_SUMMED = 1 << 17  # More products of two bytes could overflow an int32.
 _SHIFTS, _BITS = (0, 7, 14, 21), 27

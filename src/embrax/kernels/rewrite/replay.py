@@ -38,10 +38,11 @@ def _run(jaxpr: Any, inputs: list[Held], folds: bool = False) -> list[Held]:
     sources = {index: equation for equation in program.equations for index in equation.outputs}
     foldable = folds_in(program) if folds else {}
     for equation in program.equations:
-        fold, stack = foldable.get(equation.outputs[0]) if equation.outputs else None, None
+        fold = foldable.get(equation.outputs[0]) if equation.outputs else None
         if fold and (product := folded(fold, values[equation.inputs[1]], values)):
             values[equation.outputs[0]] = product
             continue
+        stack = None
         if equation.name == "concatenate" and equation.params["dimension"] == 0:
             stack = computed_together(equation.inputs, sources, lambda i: values[i].with_last(None))
         if stack is None:
