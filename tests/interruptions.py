@@ -126,9 +126,13 @@ def _fill_disk_at(index, folder, write, native):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    earlier = threading.enumerate()
     try:
         with _watching(folder, before):
-            write()
+            try:
+                write()
+            finally:
+                _wait_for_event_loops(earlier)
     except Exception:
         if not failed:
             raise
@@ -136,6 +140,13 @@ def _fill_disk_at(index, folder, write, native):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return Stop(failed[0], has_returned=True) if failed else None
+
+
+def _wait_for_event_loops(earlier):
+    """A loop that is closed by an error leaves its workers to finish their one operation."""
+    for thread in threading.enumerate():
+        if thread not in earlier and thread.name.startswith("asyncio_"):
+            thread.join(2)
 
 
 class Entry(NamedTuple):

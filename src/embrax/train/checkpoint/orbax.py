@@ -6,6 +6,7 @@ which the next run knows an unfinished checkpoint from a folder of the user's.
 
 import contextlib
 import shutil
+import threading
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ _WRITING, _DELETING = (
     b"embrax is writing this checkpoint\n",
     b"embrax is deleting this checkpoint\n",
 )
+_SECONDS_FOR_FAILED_SAVE = 60
 
 
 def _for_orbax(tensor: Tensor) -> Any:
@@ -53,6 +55,17 @@ def _settle(path: Any) -> None:
         _notice_of(path).unlink()
 
 
+def _wait_for_orbax(earlier: Collection[threading.Thread]) -> None:
+    """Orbax reports the first part of a save that fails, while its threads write the others.
+
+    They would write into the next run's checkpoint of the same name.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_FAILED_SAVE
+    for thread in threading.enumerate():
+        if thread not in earlier and type(thread).__module__.startswith("orbax."):
+            threading.Thread.join(thread, max(deadline - time.monotonic(), 0))
+
+
 class OrbaxFolder(CheckpointFolder):
     format, name_pattern = "orbax", "orbax_{}{}"
 
@@ -66,13 +79,18 @@ class OrbaxFolder(CheckpointFolder):
         def tidy() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
             for notice in list(self.path.glob(".orbax_*.unfinished")):
-                _settle(notice.with_name(notice.stem[1:]))
+                with contextlib.suppress(OSError):  # It is in no save's way, and stays announced.
+                    _settle(notice.with_name(notice.stem[1:]))
 
         ocp = orbax()
         on_first_process("checkpoint_dir", tidy)
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
-        with contextlib.closing(self._writer):
-            yield
+        earlier = threading.enumerate()
+        try:
+            with contextlib.closing(self._writer):
+                yield
+        finally:
+            _wait_for_orbax(earlier)
 
     def _set_aside(self, damaged: list[tuple[int, Any]]) -> None:
         def rename() -> None:
