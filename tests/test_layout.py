@@ -17,7 +17,7 @@ BELOW = {
     "parallel": {"core", "kernels.switch"},
     "nn": {"core", "kernels"},
     "train": {"core", "kernels", "parallel", "records", "data"},
-    "models": {"core", "kernels.rewrite", "nn", "records"},
+    "models": {"core", "kernels.rewrite", "nn", "records", "interop"},
     "interop": {"core", "nn", "kernels", "records"},
     "export": {"core", "kernels", "records"},
     "testing": {"core", "nn", "records", "parallel"},

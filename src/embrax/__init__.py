@@ -29,7 +29,7 @@ from embrax.core.module.tie import tie
 from embrax.core.numerics.grad import Gradients, add_grads, grad, value_and_grad
 from embrax.core.numerics.mean import Mean, PerExample, Sum
 from embrax.core.numerics.precision import autocast
-from embrax.data import DataLoader, DistributedSampler
+from embrax.data import DataLoader, DistributedSampler, pack
 from embrax.export.to_onnx import to_onnx
 from embrax.interop.from_torch import from_torch
 from embrax.interop.runtime.table import torch_rule
@@ -133,6 +133,7 @@ __all__ = [
     "next_key",
     "nn",
     "num_params",
+    "pack",
     "param",
     "params",
     "predict",

@@ -109,7 +109,7 @@ def test_a_token_s_attention_has_no_scores_for_the_whole_cache():
 
 
 def test_top_p_sorts_nothing():
-    sample = functools.partial(choose, choice=Choice(None, 1.0, 0.9), top_k=None)
+    sample = functools.partial(choose, choice=Choice(1.0, 0.9), top_k=None)
     scores, key = on_h100((8, 128256), jnp.float32), on_h100((), jax.random.key(0).dtype)
-    text = jax.jit(sample).lower(scores, None, key).as_text()
+    text = jax.jit(sample).lower(scores, key).as_text()
     assert not re.search("stablehlo.sort|top_k|topk", text)

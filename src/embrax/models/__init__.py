@@ -2,7 +2,7 @@
 
 from embrax.models.auto import from_config, from_pretrained
 from embrax.models.bert import Bert, BertConfig
-from embrax.models.generation.decoder import generate
+from embrax.models.generation.decoder import generate, stream
 from embrax.models.gpt2 import GPT2, GPT2Config
 from embrax.models.hub.adapters import load_adapter, save_adapter
 from embrax.models.llama import Llama, LlamaConfig
@@ -24,4 +24,5 @@ __all__ = [
     "generate",
     "load_adapter",
     "save_adapter",
+    "stream",
 ]

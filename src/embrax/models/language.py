@@ -13,7 +13,7 @@ import embrax as ex
 from embrax import nn
 from embrax.core.forward.faults import require_valid
 from embrax.core.symbolic import is_symbolic, surely_exceeds
-from embrax.models.generation.decoder import generate
+from embrax.models.generation.decoder import generate, stream
 from embrax.models.hub.model import HubModel
 from embrax.models.next_token import IGNORED, loss_of_head, loss_of_logits
 from embrax.models.tokens import (
@@ -103,6 +103,10 @@ class LanguageModel(HubModel):
     def next_token_layer(self) -> nn.Linear:
         raise NotImplementedError
 
+    def with_readable_padding(self, input_ids: Array, mask: Array) -> Array:
+        """The id of padding need not be in the vocabulary."""
+        return input_ids * mask
+
     def working_dtype(self) -> Any:
         """That of the features: the widest that the layers give, whatever layers they are."""
 
@@ -134,8 +138,8 @@ class LanguageModel(HubModel):
         """What the head sees. Shapes: `(..., tokens) -> (..., tokens, width)`."""
         ids, mask = check_tokens(input_ids, attention_mask)
         length, documents = ids.shape[-1], None
-        if mask is not None:  # The id of padding need not be in the vocabulary.
-            ids = ids * mask
+        if mask is not None:
+            ids = self.with_readable_padding(ids, mask)
         if cache is not None:
             if segment_ids is not None or ids.ndim != 2:
                 raise ex.ShapeError(
@@ -287,6 +291,22 @@ class LanguageModel(HubModel):
             loss = loss_of_logits(across_padding(logits), target, reduction)
         return loss[..., : length - 1] if reduction == "none" else loss  # type: ignore[no-any-return]
 
+    def log_probs(
+        self,
+        input_ids: Array,
+        attention_mask: Array | None = None,
+        *,
+        segment_ids: Array | None = None,
+    ) -> Array:
+        """The log-probability of each token given those before it, without holding the logits.
+
+        It is 0 at padding and at each document's first token.
+
+        Shapes: `(..., tokens) -> (..., tokens - 1)`.
+        """
+        given = {"attention_mask": attention_mask, "segment_ids": segment_ids}
+        return -LanguageModel.loss(self, input_ids, **given, reduction="none")
+
     def _logits_of_own_call(self, input_ids: Array, mask: Array | None, options: Any) -> Any:
         """Those of a subclass's `__call__`, or `None` if it is for something else, as a loss is."""
         subclasses = type(self).__mro__[: type(self).__mro__.index(LanguageModel)]
@@ -305,3 +325,4 @@ class LanguageModel(HubModel):
         return logits
 
     generate = generate
+    stream = stream

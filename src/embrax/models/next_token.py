@@ -1,7 +1,8 @@
 """The cross-entropy of a language model's head, where possible without holding the logits."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +12,16 @@ from embrax import nn
 from embrax.nn import functional as F
 
 IGNORED = -100
+_TOKENS_AT_ONCE = 256
+
+
+class TokenwiseHead(NamedTuple):
+    """A head that is more than a layer, as one that caps its logits, but sees each token alone."""
+
+    call: Callable[[Array], Array]
+
+    def __call__(self, features: Array) -> Array:
+        return self.call(features)
 
 
 def _is_affine(layer: Any) -> bool:
@@ -20,6 +31,8 @@ def _is_affine(layer: Any) -> bool:
 
 def loss_of_head(head: Any, features: Array, target: Array, reduction: str) -> Any:
     """Shapes: `features` is `(..., tokens, width)`, and `target` `(..., tokens)`."""
+    if isinstance(head, TokenwiseHead):
+        return _loss_in_chunks(head, features, target, reduction)
     is_adapted = type(head).__call__ is nn.LoRA.__call__ and _is_affine(head.base_layer)
     if not is_adapted and not _is_affine(head):
         return loss_of_logits(head(features), target, reduction)
@@ -35,6 +48,18 @@ def loss_of_head(head: Any, features: Array, target: Array, reduction: str) -> A
         return F.linear_cross_entropy(
             features, weight, target, linear_bias=head.bias, reduction=reduction
         )
+
+
+def _loss_in_chunks(head: TokenwiseHead, features: Array, target: Array, reduction: str) -> Any:
+    def of_rows(rows: Array, labels: Array) -> Any:
+        return loss_of_logits(head(rows), labels, "none")
+
+    labels = target.reshape(-1)
+    each = ex.chunked(of_rows, _TOKENS_AT_ONCE)(features.reshape(-1, features.shape[-1]), labels)
+    if reduction == "none":
+        return each.reshape(target.shape)
+    # As the loss of one class, it is reduced and counted like every other.
+    return F.nll_loss(-each[:, None], jnp.where(labels == IGNORED, IGNORED, 0), reduction=reduction)
 
 
 def loss_of_logits(logits: Array, target: Array, reduction: str) -> Any:

@@ -72,11 +72,23 @@ class KVCache(NamedTuple):
         `attention_mask` is `(batch, tokens)`, and false at padding. Writing past the last slot is
         an error, and under `jax.jit` gives NaN.
         """
-        batch, heads, slots, width = self.keys.shape
-        tokens = query.shape[-2]
-        if not key.shape == value.shape == (batch, heads, tokens, width):
+        tokens, cache = query.shape[-2], self.extended(key, value, attention_mask)
+        query = jnp.where(cache.length > self.used.shape[1], jnp.nan, query)
+        operands = query, cache.keys, cache.values, cache.visible(tokens, window)[:, None]
+        if tokens != 1:
+            output = scaled_dot_product_attention(*operands, dropout_p, False, scale, True, rng=rng)
+        else:  # Unused slots hold zeros already, which spares a copy of the cache in each step.
+            problem = read_problem(*operands, dropout_p, False, scale, True, rng)
+            output = select.attention_to_cache(plain, *problem[:2])
+        return output, cache
+
+    def extended(self, key: Array, value: Array, attention_mask: Array | None = None) -> Self:
+        """The cache with new keys and values, for attention that `attend` does not cover."""
+        (batch, heads, slots, _), tokens = self.keys.shape, key.shape[-2]
+        wanted = [(batch, heads, tokens, x.shape[3]) for x in (self.keys, self.values)]
+        if [key.shape, value.shape] != wanted:
             raise ShapeError(
-                f"This cache takes keys and values of shape {(batch, heads, tokens, width)}, but "
+                f"This cache takes keys and values of shape {wanted[0]} and {wanted[1]}, but "
                 f"got {key.shape} and {value.shape}. Make it for this batch size and this layer."
             )
         end = self.length + tokens
@@ -99,20 +111,17 @@ class KVCache(NamedTuple):
 
         key, value = (jnp.where(mask[:, None, :, None], x, 0) for x in (key, value))
         used = write(self.used, mask, 1)
-        cache = type(self)(write(self.keys, key, 2), write(self.values, value, 2), used, end)
-        own = self.length + jnp.arange(tokens)[:, None]
-        visible = used[:, None] & (jnp.arange(slots) <= own)
+        return type(self)(write(self.keys, key, 2), write(self.values, value, 2), used, end)
+
+    def visible(self, tokens: int, window: int | None = None) -> Array:
+        """The slots `(batch, tokens, slots)` that each of the last `tokens` written may see."""
+        own = self.length - tokens + jnp.arange(tokens)
+        visible = self.used[:, None] & (jnp.arange(self.used.shape[1]) <= own[:, None])[None]
         if window is not None:
-            behind = self.positions(tokens, mask)[..., None] - (used.cumsum(1) - 1)[:, None]
+            counts = self.used.cumsum(1)
+            behind = jnp.take(counts, own, 1, mode="clip")[..., None] - counts[:, None]
             visible &= behind < require_positive("window", window)
-        query = jnp.where(end > slots, jnp.nan, query)
-        operands = query, cache.keys, cache.values, visible[:, None]
-        if tokens != 1:
-            output = scaled_dot_product_attention(*operands, dropout_p, False, scale, True, rng=rng)
-        else:  # Unused slots hold zeros already, which spares a copy of the cache in each step.
-            problem = read_problem(*operands, dropout_p, False, scale, True, rng)
-            output = select.attention_to_cache(plain, *problem[:2])
-        return output, cache
+        return visible
 
     def _mask(self, tokens: int, attention_mask: Array | None) -> Array:
         shape = self.used.shape[0], tokens

@@ -6,7 +6,7 @@ import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -110,17 +110,42 @@ class Stack(Ordered, Generic[Output]):
 
         Each block has a cache of its own, which unlike the items of `scan` is never copied.
         """
-        if len(caches) != len(self):
-            raise ShapeError(f"Each of {len(self)} blocks needs a cache, but got {len(caches)}.")
 
         def call(block: Any, x: Any, cache: Any) -> Any:
             return tuple(block(x, *args, cache=cache, **kwargs))
 
+        return self.fold(call, input, (args, kwargs), items=caches)
+
+    def fold(
+        self,
+        call: Callable[[Any, Any, Any], tuple[Any, Any]],
+        input: Any,
+        shared: Any,
+        *,
+        items: Sequence[Any] | None = None,
+        part: slice = slice(None),
+    ) -> tuple[Any, Any]:
+        """`x, out = call(block, x, item)` for the blocks in `part`. Gives `x` and each `out`.
+
+        It is for blocks with a calling convention of their own. `shared` holds whatever else
+        `call` hands them. Without `items`, each `item` is `None`, and so must `out` be.
+        """
+        blocks = tuple(self)[part]
+        if items is not None and len(items) != len(blocks):
+            raise ShapeError(f"Each of {len(blocks)} blocks needs a cache, but got {len(items)}.")
+        is_listed = items is not None
         with named(self):
-            return self._run(call, input, list(caches), (args, kwargs), True, is_listed=True)
+            return self._run(call, input, items, shared, is_listed, is_listed, blocks)
 
     def _run(
-        self, call: Any, x: Any, per_layer: Any, given: Any, is_short: bool, is_listed: bool = False
+        self,
+        call: Any,
+        x: Any,
+        per_layer: Any,
+        given: Any,
+        is_short: bool,
+        is_listed: bool = False,
+        chosen: Sequence[Module] | None = None,
     ) -> tuple[Output, Any]:
         """`per_layer` and the results hold stacked arrays, or if `is_listed` an item a block."""
 
@@ -151,7 +176,7 @@ class Stack(Ordered, Generic[Output]):
         # Outside every transform, a cache that is full raises in the block that finds it so.
         can_scan &= not (is_listed and (is_following() or is_top_level()))
         options = None if is_listed else {"remat": self.remat, "is_short": is_short}
-        for _, group in itertools.groupby(self, _likeness):
+        for _, group in itertools.groupby(self if chosen is None else chosen, _likeness):
             blocks = list(group)
             while blocks:
                 count = len(blocks)

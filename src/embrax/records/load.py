@@ -43,7 +43,7 @@ def load(
         raise ConfigError("ex.load takes a path. For a mapping of arrays, use ex.load_record.")
     with open_weights(as_path(path), as_prefix(prefix)) as source:
         options = Options(strict, prefix, rename, ignore, transpose, check_types)
-        return unbundled(_load(whole, source, options, progress))  # type: ignore[no-any-return]
+        return unbundled(load_source(whole, source, options, progress))  # type: ignore[no-any-return]
 
 
 def load_record(
@@ -81,7 +81,7 @@ def load_record(
             "Use ex.to_record(model) or a state_dict(), or ex.load for a file."
         )
     options = Options(strict, prefix, rename, ignore, transpose, check_types)
-    return _load(model, MappingSource(record, "the record"), options)
+    return load_source(model, MappingSource(record, "the record"), options)
 
 
 def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
@@ -92,7 +92,7 @@ def list_tensors(path: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
         }
 
 
-def _load(model: N, source: Source, options: Options, progress: bool = False) -> N:
+def load_source(model: N, source: Source, options: Options, progress: bool = False) -> N:
     keys = {leaf.path: leaf.value for leaf in leaves(model) if is_key(leaf.value)}
     model = set_leaves(model, jax.tree.map(jax.random.key_data, keys))  # As a record holds them.
     plan = make_plan(model, source, options)

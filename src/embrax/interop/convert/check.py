@@ -187,7 +187,7 @@ class Trial:
             output, model = self._ours(*given)
             return output | {f"the buffer {k}": x for k, x in buffers(model).items() if k in first}
 
-        ours = _quickly(results, *operands)
+        ours = run_once(results, *operands)
         if text := first_difference(ours, theirs, self.tolerance):
             raise ConfigError(
                 f"The conversion goes wrong in {self._culprit(tensors, operands)}: for inputs of "
@@ -247,7 +247,7 @@ class Trial:
             named = {f"input {i}": x for i, x in enumerate(of_inputs) if f"input {i}" in weights}
             return named | (dict(grad(total)(model, inputs)) if len(weights) > len(named) else {})
 
-        ours = _quickly(gradients, model, inputs)
+        ours = run_once(gradients, model, inputs)
         for gain in (1, _LARGE_GRADIENT):  # A backward pass may clip.
             scaled = [gain * x for x in cotangents.values()]
             for weight in weights.values():
@@ -268,5 +268,6 @@ class Trial:
                     )
 
 
-def _quickly(function: Callable[..., Any], *operands: Any) -> Any:
+def run_once(function: Callable[..., Any], *operands: Any) -> Any:
+    """Compiled in haste, since the time that it runs for counts less."""
     return jax.jit(function).lower(*operands).compile(_QUICK)(*operands)

@@ -7,7 +7,8 @@ import inspect
 import itertools
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from io import StringIO
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,11 @@ class Call(NamedTuple):
     arguments: Any
 
 
-class DataDependent(ConfigError):
+class Refusal(ConfigError):
+    """An error from within the export that explains itself, and that other sizes do not mend."""
+
+
+class DataDependent(Refusal):
     """The Python code of a forward pass looks at a tensor's values."""
 
 
@@ -101,7 +106,7 @@ def _layer_shapes(inputs: Any, call: int) -> Any:
     return list(map(torch.empty_like, tensors))
 
 
-def _as_one_node(path: str, layer: Any, calls: dict[int, Call]) -> Callable[..., Any]:
+def as_one_node(path: str, layer: Any, calls: dict[int, Call]) -> Callable[..., Any]:
     is_in_place = getattr(layer, "inplace", False)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -188,16 +193,20 @@ def _is_ours_or_torchs(space: Mapping[str, Any]) -> bool:
     return space.get("__name__", "").partition(".")[0] in ("torch", "embrax")
 
 
+def users_of_len(run: Callable[[], Any]) -> Iterable[dict[str, Any]]:
+    with _LenUsers() as users:
+        run()
+    return users.spaces.values()
+
+
 @contextlib.contextmanager
-def symbolic_len(run: Callable[[], Any]) -> Iterator[None]:
-    """Python's `len` gives a plain number, so `len(x)` in `run` would fix the batch size."""
+def symbolic_len(spaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Python's `len` gives a plain number, so `len(x)` in code with these globals fixes a size."""
 
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
-    with _LenUsers() as users:
-        run()
-    changed = [x for x in users.spaces.values() if x.setdefault("len", length) is length]
+    changed = [x for x in spaces if x.setdefault("len", length) is length]
     try:
         yield
     finally:
@@ -244,16 +253,18 @@ def export(
     arguments: Any,
     tensors: Sequence[Any],
     free_axes: int | None,
+    calls: dict[int, Call] | None = None,
 ) -> tuple[Any, Mapping[int, Call], Any]:
     """The exported program, its calls of layers by number, and the nest of its output.
 
     The first `free_axes` of each tensor may vary, where the module allows. This changes `module`.
+    `calls` is for a caller that has used `as_one_node` itself.
     """
-    calls: dict[int, Call] = {}
+    calls = {} if calls is None else calls
     found: list[Any] = []
     for path in layers:
         if "forward" not in vars(layer := module.get_submodule(path)):
-            layer.forward = _as_one_node(path, layer, calls)
+            layer.forward = as_one_node(path, layer, calls)
     for path, part in module.named_modules():
         if path and not any(is_under(path, layer) for layer in layers):
             part.register_forward_hook(_marking_output(path, calls))
@@ -262,11 +273,12 @@ def export(
     axes = ([i for i, size in enumerate(x.shape[:free_axes]) if size > 1] for x in tensors)
     free = [dict.fromkeys(x, torch.export.Dim.AUTO) for x in axes]
     try:
-        with warnings.catch_warnings(), torch.enable_grad():
+        # Before it raises, PyTorch prints the graph so far.
+        with warnings.catch_warnings(), torch.enable_grad(), contextlib.redirect_stderr(StringIO()):
             warnings.simplefilter("ignore")
             given = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
             program = torch.export.export(flat, (given,), dynamic_shapes=(free,), strict=False)
-    except DataDependent:
+    except Refusal:
         raise
     except Exception as error:
         raise _explained(error, module) from error

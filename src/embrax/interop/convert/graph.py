@@ -16,7 +16,7 @@ from embrax.interop.convert.masks import with_masks_factored
 from embrax.interop.convert.schema import numpy_dtype, rule_arguments, schema_of
 from embrax.interop.convert.symbols import Symbols, Unknown
 from embrax.interop.runtime.modules import to_numpy
-from embrax.interop.runtime.program import Block, Instruction, Program, Slot, needed
+from embrax.interop.runtime.program import Block, Instruction, Program, Slot, needed, slots_in
 from embrax.interop.runtime.sizes import ON_VALUES
 from embrax.interop.runtime.table import find_rule
 from embrax.interop.runtime.trees import Nest
@@ -77,8 +77,10 @@ def inner_path(path: str) -> str:
 
 
 class _Translation:
-    def __init__(self, symbols: Symbols, calls: Mapping[int, Call]) -> None:
-        self.symbols, self.calls = symbols, calls
+    def __init__(
+        self, symbols: Symbols, calls: Mapping[int, Call], origins: dict[str, Any]
+    ) -> None:
+        self.symbols, self.calls, self.origins = symbols, calls, origins
         self.instructions: list[Instruction] = []
         self.faults: dict[str, tuple[str, str]] = {}
         """What is unsupported, and where, by the name of its instruction."""
@@ -110,6 +112,7 @@ class _Translation:
                 first = 1 if view.operator == "python" else 0
                 args = *view.args[:first], value.slot, *view.args[first + 1 :]
                 value.slot = self.emit(view.name, view.operator, *args, named=view.named)
+                self.origins[value.slot.name] = self.origins.get(view.name)
         return value.slot
 
     def write(self, value: _Value, new: Slot) -> None:
@@ -170,6 +173,7 @@ class _Translation:
             path, _, arguments = self.calls[node.args[1]]
             given = _with(arguments, operand(node.args[0])).items
             slot = self.emit(node.name, "layer", path, *given)
+            self.origins[slot.name] = node
             return _own(slot if self.has_gradient else self.emit(node.name, "stop", slot))
         if str(target) == "embrax.output.default":
             path, _, output = self.calls[node.args[1]]
@@ -212,6 +216,7 @@ class _Translation:
             return value
         is_int32 = getattr(like, "dtype", None) == torch.int32
         slot = self.emit(node.name, name, *args, named=tuple(named.items()), is_int32=is_int32)
+        self.origins[slot.name] = node
         first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
         if written or target is not node.target:
             first = first if written else node.kwargs["out"]
@@ -249,19 +254,41 @@ class _Translation:
         return block
 
 
-def _every(block: Block) -> list[Instruction]:
+def every_step(block: Block) -> list[Instruction]:
     inner = (x for step in block.instructions for x in step.args if isinstance(x, Block))
-    return [*block.instructions, *(step for x in inner for step in _every(x))]
+    return [*block.instructions, *(step for x in inner for step in every_step(x))]
+
+
+def inputs_of(exported: Any) -> list[Any]:
+    """The graph's stand-ins for the example's tensors, whose sizes may be symbols."""
+    nodes = (node for node in exported.graph.nodes if node.op == "placeholder")
+    specs = zip(exported.graph_signature.input_specs, nodes, strict=True)
+    return [node.meta["val"] for spec, node in specs if spec.kind.name == "USER_INPUT"]
+
+
+def _is_scratch(first: Slot, instructions: Sequence[Instruction]) -> bool:
+    """Whether each call overwrites this buffer before reading it, so that it carries no state."""
+    users = [x for x in instructions if first.name in slots_in((x.args, x.named))]
+    return all(x.operator.startswith("aten.copy_") or _overwrites(x) for x in users)
+
+
+def _overwrites(step: Instruction) -> bool:
+    return step.operator == "write" and not step.args[1].instructions
 
 
 def translate(
-    exported: Any, calls: Mapping[int, Call], result: Any, tree: Tree, shapes: Sequence[Any]
+    exported: Any,
+    calls: Mapping[int, Call],
+    result: Any,
+    tree: Tree,
+    shapes: Sequence[Any],
+    origins: dict[str, Any] | None = None,
 ) -> Program:
-    """Raises one error that lists all that has no rule."""
+    """Raises one error that lists all that has no rule. `origins` gets each operator's node."""
     nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
     specs = list(zip(exported.graph_signature.input_specs, nodes, strict=True))
-    users = [node.meta["val"] for spec, node in specs if spec.kind.name == "USER_INPUT"]
-    work, constants = _Translation(Symbols(users, shapes), calls), list[Any]()
+    symbols, constants = Symbols(inputs_of(exported), shapes), list[Any]()
+    work = _Translation(symbols, calls, {} if origins is None else origins)
     inputs: list[_Value] = []
     for spec, node in specs:
         path = None if spec.target is None else inner_path(spec.target)
@@ -289,13 +316,15 @@ def translate(
     result, work.scope = _with(result, list(map(work.read, outputs))), ""
     for value, before in zip(inputs, first, strict=True):
         if (path := value.memory.path) is not None and value.memory.slot != before:
+            if path not in tree.tensors and _is_scratch(before, work.instructions):
+                continue
             slot = work.emit(f"{before.name}:store", "store", path, value.memory.slot)
             if path not in tree.tensors or tree.is_weight(path):
                 kind = "a parameter" if path in tree.tensors else "not in the state dict"
                 what = f"a change in place of {path}, which is {kind} (make it a saved buffer)"
                 work.faults[slot.name] = what, path.rpartition(".")[0]
     block = needed(work.instructions, result)
-    _require_supported([work.faults[x.name] for x in _every(block) if x.name in work.faults])
+    _require_supported([work.faults[x.name] for x in every_step(block) if x.name in work.faults])
     return Program(
         with_masks_factored(block, work.boolean), work.symbols.guards(), tuple(constants)
     )

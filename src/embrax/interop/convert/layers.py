@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ from embrax.records.record import saved_leaves
 
 _HARMLESS_METHODS = "__init__", "reset_parameters", "extra_repr", "__repr__", "__annotate_func__"
 _HOLDERS = torch.nn.ModuleList, torch.nn.ModuleDict
+
+Build = Callable[[str, list[Any]], Module]
 
 
 def _array(tensor: Any, path: str) -> jax.Array:
@@ -116,7 +119,11 @@ def as_layer(module: Any, shared: set[int]) -> Any:
     return None
 
 
-def _fields(module: Any, path: str, tree: "Tree") -> list[Any]:
+def _submodule(path: str, fields: list[Any]) -> Module:
+    return Submodule(*fields)
+
+
+def _fields(module: Any, path: str, tree: "Tree", build: Build = _submodule) -> list[Any]:
     weights, buffers, integers, flags = groups = [dict[str, Any]() for _ in range(4)]
     for name, tensor in own_tensors(module).items():
         key = f"{path}.{name}".lstrip(".")
@@ -128,20 +135,22 @@ def _fields(module: Any, path: str, tree: "Tree") -> list[Any]:
                 held = flags
             elif not (tensor.long().abs() >= COUNTER_LIMIT).any():
                 held = integers
-            held[name] = _array(tensor, key)
+            held[name] = tree.array_of(tensor, key)
     parts: dict[str, Module] = {}
     for name, child in _children(module).items():
         inner = f"{path}.{name}".lstrip(".")
-        if (layer := as_layer(child, tree.repeated)) is None:
-            parts[name] = Submodule(*_fields(child, inner, tree))
-        else:
-            parts[name] = tree.layers[inner] = _filled(layer, child)
+        if inner not in tree.layers and (layer := as_layer(child, tree.repeated)) is not None:
+            tree.layers[inner] = _filled(layer, child, tree)
+        is_layer = inner in tree.layers
+        parts[name] = (
+            tree.layers[inner] if is_layer else build(inner, _fields(child, inner, tree, build))
+        )
     return [*groups, parts, type(module).__name__]
 
 
-def _filled(layer: Module, module: Any) -> Module:
-    arrays, leaves = module.state_dict(), saved_leaves(layer)
-    values = {path: _array(x, path) for path, x in arrays.items()}
+def _filled(layer: Module, module: Any, tree: "Tree") -> Module:
+    arrays, leaves = module.state_dict(keep_vars=True), saved_leaves(layer)
+    values = {path: tree.array_of(x, path) for path, x in arrays.items()}
     counters = {k: as_counter(x, k) for k, x in values.items() if leaves[k].saved_as}
     return set_leaves(layer, values | counters)
 
@@ -149,8 +158,8 @@ def _filled(layer: Module, module: Any) -> Module:
 class Tree:
     """The converted tree of a module, which lacks only its forward pass."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, array_of: Callable[[Any, str], Any] = _array) -> None:
+        self.module, self.array_of = module, array_of
         self.layers: dict[str, Module] = {}
         """The outermost embrax layers, by path."""
         named = module.named_modules(remove_duplicate=False)
@@ -168,7 +177,7 @@ class Tree:
         if (whole := as_layer(module, self.repeated)) is None:
             self._fields = _fields(module, "", self)
         else:
-            self.layers[""] = _filled(whole, module)
+            self.layers[""] = _filled(whole, module, self)
         self.aliases = {path: firsts[id(x)] for path, x in again.items() if path in self.layers}
         self.callable = list(self.layers)
         """Also the layers in a `Sequential`, which code may call one by one."""
@@ -187,7 +196,13 @@ class Tree:
     def model(self, forward: Forward | None) -> Module:
         """With ties, frozen flags and modes. A module that is one layer needs no forward pass."""
         fields: list[Any] = [] if forward is None else [*self._fields, forward]
-        model = Converted(*fields) if fields else self.layers[""]
+        return self._finished(Converted(*fields) if fields else self.layers[""])
+
+    def built_by(self, build: Build) -> Module:
+        """As `model`, with `build(path, fields)` in place of each `Submodule(*fields)`."""
+        return self._finished(build("", _fields(self.module, "", self, build)))
+
+    def _finished(self, model: Module) -> Module:
         frozen = {k for k, x in self.tensors.items() if self.is_weight(k) and not x.requires_grad}
         links = {path: first for path, first in self.shared.items() if self.is_weight(path)}
         model = set_frozen(model, frozen, True)

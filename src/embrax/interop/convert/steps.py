@@ -22,6 +22,7 @@ from embrax.interop.convert.export import (
     export,
     filled,
     symbolic_len,
+    users_of_len,
     with_slots,
 )
 from embrax.interop.convert.graph import translate
@@ -42,11 +43,11 @@ def convert(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Modu
                 part.config.use_cache = False  # transformers would return an object with state.
             if getattr(part, "gradient_checkpointing", False) is True:
                 part.gradient_checkpointing = False
-        args, kwargs = from_nest(as_nest((args, kwargs), _as_tensor, True), lambda x: x)
+        args, kwargs = from_nest(as_nest((args, kwargs), as_tensor, True), lambda x: x)
         return _Conversion(module, args, kwargs).model()
 
 
-def _as_tensor(value: Any) -> Any:
+def as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array):
         name = jax.dtypes.canonicalize_dtype(value.dtype).name.replace("int32", "int64")
         wide = np.array(value, np.float32 if name == "bfloat16" else name)
@@ -204,7 +205,7 @@ class _Conversion:
     def _program(self, module: Any, training: Any, checked: Sequence[Program]) -> Program:
         example, wide = self._example(module), self._widened(module)
         require_no_hidden_state(module, self.arguments, example)
-        with symbolic_len(lambda: self._run(module, example)):
+        with symbolic_len(users_of_len(lambda: self._run(module, example))):
             trial = self._trial(module, wide)
             if trial.program.guards.broken([x.shape for x in example]) is not None:
                 trial = self._trial(module, wide := example)

@@ -16,8 +16,11 @@ from embrax.core.module.base import Module
 from embrax.core.module.fields import buffer, param, skip
 from embrax.core.node import leaves, modules, open_binding
 from embrax.interop.runtime.program import Program, Run, describe
-from embrax.interop.runtime.sizes import evaluate, sizes_in, spelled
+from embrax.interop.runtime.sizes import Guards, Shapes, evaluate, sizes_in, spelled
 from embrax.interop.runtime.trees import named_leaves
+
+ANY_KIND = "any"
+"""For an argument that is passed on as it is."""
 
 
 class Submodule(Module):
@@ -124,6 +127,8 @@ def kind_of(dtype: Any) -> str:
 
 
 def _checked(value: Any, name: str, rank: int, kind: str) -> Any:
+    if kind == ANY_KIND:
+        return value
     array = as_array(to_numpy(value) if hasattr(value, "detach") else value, name)
     array = array.astype(int) if array.dtype == bool and kind == "integer" else array
     if (array.ndim, kind_of(array.dtype)) != (rank, kind):
@@ -159,17 +164,17 @@ class Forward:
         self.aliases, self.inlined = aliases, inlined
 
     @functools.cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         programs = [(x, y if isinstance(y, str) else describe(y)) for x, y in self.variants]
         return hashlib.sha256(
             repr((self.interface, programs, self.copies, self.aliases)).encode()
         ).hexdigest()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Forward) and self._digest == other._digest
+        return isinstance(other, Forward) and self.digest == other.digest
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self.digest)
 
     def _require_no_idle_edit(self, parts: Mapping[str, Any]) -> None:
         for path in (x for x in self.inlined if not isinstance(parts.get(x), Submodule)):
@@ -190,7 +195,8 @@ class Forward:
 
     def program_for(self, model: Module) -> Program:
         parts: dict[str, Any] = dict(modules(model))
-        modes = {path: x.training for path, x in parts.items() if isinstance(x, Submodule)}
+        known = {path for variant in self.variants for path in variant.training}
+        modes = {k: x.training for k, x in parts.items() if k in known and isinstance(x, Submodule)}
         self._require_no_idle_edit(parts)
         is_one = all(x.program is self.variants[0].program for x in self.variants)
         for training, program in self.variants:
@@ -211,29 +217,40 @@ class Converted(Submodule):
     _forward: Forward = skip()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self._forward
-        program, inputs = forward.program_for(self), forward.interface.inputs(args, kwargs)
-        shapes = [x.shape for x in inputs]
-        if (broken := program.guards.broken(shapes)) is not None:
-            names = [name for name, _, _ in forward.interface.arrays]
-            now = (
-                f"{spelled(x, names)} is {evaluate(x, shapes)}" for x in sorted(sizes_in(broken))
-            )
-            raise ShapeError(
-                f"its graph holds only where {spelled(broken, names)[1:-1]}, but "
-                f"{' and '.join(now)}. Pad or resize the input to fit, or convert again with an "
-                "example of this shape. To let a size vary, the module must not pass it to int, "
-                "float or range, or branch on it."
-            )
-        run = Run(program, self, inputs)
-        result = run.block(program.block)
-        for copy, first in forward.copies if open_binding(self) else ():
-            owner, _, name = copy.rpartition(".")
-            update_buffer(run.module(owner), name, run.module(first))
-        if holds := program.guards.later(shapes):  # An exported program cannot raise.
-            is_sound = jnp.array(holds).all()
-            result = jax.tree.map(lambda x: _or_nan(is_sound, x), result)
-        return result
+        return run_forward(self, self._forward, args, kwargs)
+
+
+def run_forward(
+    model: Module,
+    forward: Forward,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    runner: type[Run] = Run,
+) -> Any:
+    program, inputs = forward.program_for(model), forward.interface.inputs(args, kwargs)
+    shapes = [x.shape for x in inputs]
+    require_guards(program.guards, forward.interface, shapes)
+    run = runner(program, model, inputs)
+    result = run.block(program.block)
+    for copy, first in forward.copies if open_binding(model) else ():
+        owner, _, name = copy.rpartition(".")
+        update_buffer(run.module(owner), name, run.module(first))
+    if holds := program.guards.later(shapes):  # An exported program cannot raise.
+        is_sound = jnp.array(holds).all()
+        result = jax.tree.map(lambda x: _or_nan(is_sound, x), result)
+    return result
+
+
+def require_guards(guards: Guards, interface: Interface, shapes: Shapes) -> None:
+    if (broken := guards.broken(shapes)) is not None:
+        names = [name for name, _, _ in interface.arrays]
+        now = (f"{spelled(x, names)} is {evaluate(x, shapes)}" for x in sorted(sizes_in(broken)))
+        raise ShapeError(
+            f"its graph holds only where {spelled(broken, names)[1:-1]}, but "
+            f"{' and '.join(now)}. Pad or resize the input to fit, or convert again with an "
+            "example of this shape. To let a size vary, the module must not pass it to int, "
+            "float or range, or branch on it."
+        )
 
 
 def _or_nan(is_sound: Any, x: Any) -> Any:

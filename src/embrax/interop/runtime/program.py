@@ -76,12 +76,12 @@ def slots_in(value: Any) -> Iterator[str]:
             yield from slots_in(item)
 
 
-def _sizes_in(value: Any) -> Iterator[Size]:
+def sizes_within(value: Any) -> Iterator[Size]:
     if isinstance(value, Size):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from _sizes_in(item)
+            yield from sizes_within(item)
 
 
 def needed(instructions: Sequence[Instruction], result: Any, has_effects: bool = True) -> Block:
@@ -280,7 +280,7 @@ class Run:
 
     def _known(self, block: Block) -> Any:
         """What depends on sizes alone, computed now, so that an operator can look at its values."""
-        if is_symbolic(*(sizes.evaluate(x, self.shapes) for x in _sizes_in(block))):
+        if is_symbolic(*(sizes.evaluate(x, self.shapes) for x in sizes_within(block))):
             return Run(self.program, None, self.inputs).block(block)
         with jax.ensure_compile_time_eval():
             return np.asarray(Run(self.program, None, self.inputs).block(block))

@@ -1,19 +1,41 @@
 """Choosing the next token from its logits."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from embrax.models.tokens import is_traced
+
 
 class Choice(NamedTuple):
     """`None` leaves a stage out. Without a temperature the likeliest token is taken."""
 
-    repetition_penalty: Any = None
     temperature: Any = None
     top_p: Any = None
     min_p: Any = None
+    traced_top_k: Any = None
+
+
+def number_of(settings: Mapping[str, Any], name: str, idle: float | None) -> Any:
+    """`None` at its idle value. Beyond the bounds it has no more effect, but scores overflow."""
+    if is_traced(value := settings.get(name, idle)):
+        return jnp.clip(value.astype(jnp.float32), 1e-30, 1e30)
+    return None if value == idle else min(max(float(value), 1e-30), 1e30)
+
+
+def choice_of(settings: Mapping[str, Any]) -> tuple[Choice, int | None]:
+    """Also the `top_k` that is known ahead, which spares sorting the vocabulary."""
+    if not settings["do_sample"]:
+        return Choice(), None
+    top_k, temperature = settings.get("top_k", 0), number_of(settings, "temperature", None)
+    shares = number_of(settings, "top_p", 1), number_of(settings, "min_p", 0)
+    choice = Choice(1.0 if temperature is None else temperature, *shares)
+    if is_traced(top_k):
+        return choice._replace(traced_top_k=top_k), None
+    return choice, int(top_k) or None
 
 
 def has_no_choice(logits: Array) -> Array:
@@ -43,15 +65,16 @@ def _lowest_of_nucleus(scores: Array, share: Any) -> Array:
     return jnp.where(sizes <= bound, scores, 0).min(1, keepdims=True)
 
 
-def choose(scores: Array, seen: Array, key: Any, choice: Choice, top_k: int | None) -> Array:
-    """Shapes: `(batch, vocabulary) -> (batch,)`. `seen` marks the tokens that a row has had."""
-    if (penalty := choice.repetition_penalty) is not None:
-        scores = jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
+def choose(scores: Array, key: Any, choice: Choice, top_k: int | None) -> Array:
+    """Shapes: `(batch, vocabulary) -> (batch,)`."""
     if choice.temperature is None:
         return jnp.argmax(scores, axis=-1)
     # Measured from the highest, no score overflows at a low temperature.
     highest = scores.max(1, keepdims=True)
     scores = jnp.where(scores == highest, 0, (scores - highest) / choice.temperature)
+    if (kept := choice.traced_top_k) is not None:
+        place = jnp.where(kept > 0, jnp.maximum(scores.shape[1] - kept, 0), 0)
+        scores = jnp.where(scores < jnp.sort(scores)[:, place, None], -jnp.inf, scores)
     lowest: Any = -jnp.inf
     best = scores if top_k is None else jax.lax.top_k(scores, min(top_k, scores.shape[1]))[0]
     if top_k is not None:

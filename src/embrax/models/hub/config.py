@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,17 @@ from embrax.records.formats.safetensors import SAVE_FIELD
 _NOT_CARRIED = "transformers_version", "transformers_weights", "_name_or_path", SAVE_FIELD
 _ABOUT_LABELS = "id2label", "label2id", "num_labels", "_num_labels", "problem_type"
 _SIZE = r"n_\w+|\w+_(size|heads|layers|dim|embeddings)"
+
+
+def carried(config: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """The settings of a file that a save writes back, but for those `taken` into fields."""
+    others = {key: x for key, x in config.items() if key not in (*taken, *_NOT_CARRIED)}
+    # Code is not carried, so only a class in another repository could still be found.
+    classes = others.pop("auto_map", None)
+    classes = classes if isinstance(classes, dict) else {}
+    if classes := {key: x for key, x in classes.items() if "--" in str(x)}:
+        others["auto_map"] = classes
+    return others
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,13 +89,7 @@ class HubConfig:
             source.require(key, False, None)
         for key in ("pruned_heads", "per_layer_config", "attention_chunk_size"):
             source.require(key, None, {})
-        taken = {*settings, *spent, *_NOT_CARRIED} - {"head", "num_labels"}
-        others = {key: x for key, x in source.config.items() if key not in taken}
-        # Code is not carried, so only a class in another repository could still be found.
-        classes = others.pop("auto_map", None)
-        classes = classes if isinstance(classes, dict) else {}
-        if classes := {key: x for key, x in classes.items() if "--" in str(x)}:
-            others["auto_map"] = classes
+        others = carried(source.config, {*settings, *spent} - {"head", "num_labels"})
         try:
             config = cls(name_or_path=source.name, others=json.dumps(others)).changed(settings)
         except ex.ConfigError as error:

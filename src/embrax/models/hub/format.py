@@ -24,12 +24,16 @@ class Reading(NamedTuple):
 
 
 class Writing(NamedTuple):
-    """A model as transformers has it: its `config.json`, and the options of `ex.save`."""
+    """A model as transformers has it: its `config.json`, and the options of `ex.save`.
+
+    `keys` has the file's key for a path, ahead of `rename`, and `None` for one that is left out.
+    """
 
     config: dict[str, Any]
     generation_config: Mapping[str, Any] | None = None
     rename: Mapping[str, str] = {}
     transpose: tuple[str, ...] = ()
+    keys: Mapping[str, str | None] = {}
 
 
 class Format:

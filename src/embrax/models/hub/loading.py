@@ -19,7 +19,7 @@ _USUAL_BLOCKS = 128
 
 def build(cls: Any, source: Pretrained, settings: Mapping[str, Any], num_labels: int | None) -> Any:
     """The lazy model of a config alone."""
-    _check_arguments(settings, num_labels)
+    check_arguments(settings, num_labels)
     key, count = cls.hub_format.depth(source)
     if count > MOST_BLOCKS and key not in settings:
         raise source.refusal(
@@ -41,22 +41,12 @@ def load(
     adapter: bool | None,
     progress: bool,
 ) -> Any:
-    if strategy is not None and (device is not None or not isinstance(strategy, ex.Strategy)):
-        raise ex.ConfigError(
-            "Give a strategy such as ex.Sharded(), or a device, and not both, but got "
-            f"strategy={strategy!r} and device={device!r}."
-        )
-    _check_arguments(settings, num_labels)
+    check_arguments(settings, num_labels, device, strategy)
     _require_depth_in_file(cls, source, settings)
     model = cls.hub_format.build(cls, source, num_labels, settings)
-    _require_choice_of_adapter(source, adapter)
+    require_choice_of_adapter(source, adapter)
     model, reading = cls.hub_format.reading(model, source)
-    if isinstance(dtype, str) and dtype == "auto":
-        dtype = source.get("dtype", str, None) or source.get("torch_dtype", str, None)
-        dtype = dtype or max(source.tensors.values(), key=lambda x: x.size).dtype
-    model = ex.cast(model, "float32" if dtype is None else dtype).eval()
-    model = model if device is None else ex.to_device(model, device)
-    model = model if strategy is None else strategy.place(model)
+    model = placed(ex.cast(model, dtype_for(source, dtype)).eval(), device, strategy)
 
     require_one_save(source.config_file, source.config, source.weights)
     rules, keys = renamed(source.tensors, reading.rename)
@@ -77,10 +67,29 @@ def load(
             + (", such as tie_word_embeddings=False." if is_untied else ".")
         )
         raise
-    return _with_adapter(model, source) if adapter else model
+    return with_adapter(model, source) if adapter else model
 
 
-def _check_arguments(settings: Mapping[str, Any], num_labels: int | None) -> None:
+def dtype_for(source: Pretrained, dtype: Any) -> Any:
+    if isinstance(dtype, str) and dtype == "auto":
+        dtype = source.get("dtype", str, None) or source.get("torch_dtype", str, None)
+        return dtype or max(source.tensors.values(), key=lambda x: x.size).dtype
+    return "float32" if dtype is None else dtype
+
+
+def placed(model: Any, device: Any, strategy: ex.Strategy | None) -> Any:
+    model = model if device is None else ex.to_device(model, device)
+    return model if strategy is None else strategy.place(model)
+
+
+def check_arguments(
+    settings: Mapping[str, Any], num_labels: int | None, device: Any = None, strategy: Any = None
+) -> None:
+    if strategy is not None and (device is not None or not isinstance(strategy, ex.Strategy)):
+        raise ex.ConfigError(
+            "Give a strategy such as ex.Sharded(), or a device, and not both, but got "
+            f"strategy={strategy!r} and device={device!r}."
+        )
     if num_labels is not None and (type(num_labels) is not int or num_labels < 1):
         raise ex.ConfigError(
             f"num_labels must be a whole number from 1 up, but got {num_labels!r}."
@@ -100,7 +109,7 @@ def _require_depth_in_file(cls: Any, source: Pretrained, settings: Mapping[str, 
         )
 
 
-def _require_choice_of_adapter(source: Pretrained, adapter: bool | None) -> None:
+def require_choice_of_adapter(source: Pretrained, adapter: bool | None) -> None:
     if adapter is not None and not isinstance(adapter, bool):
         raise ex.ConfigError(
             f"adapter is True or False, but got {adapter!r}. For an adapter in another folder, "
@@ -117,7 +126,7 @@ def _require_choice_of_adapter(source: Pretrained, adapter: bool | None) -> None
         )
 
 
-def _with_adapter(model: Any, source: Pretrained) -> Any:
+def with_adapter(model: Any, source: Pretrained) -> Any:
     try:
         return load_adapter(model, source.name, revision=source.revision).eval()
     except ex.EmbraxError as error:

@@ -26,7 +26,7 @@ _HARMLESS = "config", "remat", "pooler", "p", "dropout", "num_embeddings", "out_
 def save_model(
     model: Any, folder: str | os.PathLike[str], max_shard_size: int | str, dtype: DTypeLike | None
 ) -> None:
-    model = _with_plain_layers(model)
+    model = with_plain_layers(model)
     writing = model.hub_format.writing(model)
     described = model.hub_format.build(type(model), Pretrained.of(writing.config), None, {})
     companions = companions_to_write(model.config, writing.config)
@@ -36,10 +36,11 @@ def save_model(
         # It only repeats config.json, so a file of the user's keeps its place.
         companions.append({"generation_config.json": json_bytes(generation)})
         writing = writing._replace(generation_config=None)
-    write_model(model, described, writing, folder, max_shard_size, dtype, companions)
+    require_described(outline_of(model), outline_of(described))
+    write_model(model, writing, folder, max_shard_size, dtype, companions)
 
 
-def _with_plain_layers(model: Any) -> Any:
+def with_plain_layers(model: Any) -> Any:
     """Half precision would round away most of a small adapter, and round a code's value again."""
     layers = ex.modules(model)
     scales = {f"{k}.scale": x.scale for k, x in layers.items() if isinstance(x, nn.QuantizedLinear)}
@@ -58,17 +59,17 @@ def _bytes_in(size: int | str) -> float:
     return float(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
 
 
-def _require_described(model: ex.Module, described: ex.Module) -> None:
+def outline_of(model: ex.Module) -> dict[str, Any]:
+    """By path, the shape of each parameter, and the class and settings of each layer."""
+    found: dict[str, Any] = {path: x.shape for path, x in ex.params(model).items()}
+    for path, layer in ex.modules(model).items():
+        settings = {k: x for k, x in layout_of(layer).statics.items() if k not in _HARMLESS}
+        found[path] = f"{type(layer).__name__} with {settings}" if path else None
+    return found
+
+
+def require_described(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     """A `config.json` cannot tell of every edit, and transformers would build it unedited."""
-
-    def outline(whole: ex.Module) -> dict[str, Any]:
-        found: dict[str, Any] = {path: x.shape for path, x in ex.params(whole).items()}
-        for path, layer in ex.modules(whole).items():
-            settings = {k: x for k, x in layout_of(layer).statics.items() if k not in _HARMLESS}
-            found[path] = f"{type(layer).__name__} with {settings}" if path else None
-        return found
-
-    mine, theirs = outline(model), outline(described)
     # transformers does without a pooler, and a bias under two names loads as one.
     paths = (x for x in (*mine, *theirs) if not re.search(r"\bpooler\b|decoder\.bias$", x))
     for path in (x for x in paths if mine.get(x) != theirs.get(x)):
@@ -80,7 +81,6 @@ def _require_described(model: ex.Module, described: ex.Module) -> None:
 
 def write_model(
     model: ex.Module,
-    described: ex.Module,
     writing: Writing,
     folder: str | os.PathLike[str],
     max_shard_size: int | str,
@@ -88,13 +88,14 @@ def write_model(
     companions: Sequence[Mapping[str, bytes]] = (),
 ) -> None:
     limit, floats = _bytes_in(max_shard_size), as_stored_dtype(dtype)
-    _require_described(model, described)
     record = ex.to_record(model)
     aliases = ties(model) if writing.config.get("tie_word_embeddings") else {}
     shards: list[dict[str, Any]] = [{}]
     flipped, filled, sizes = set(), 0, collections.Counter[Any]()
-    for name in (name for name in record if name not in aliases):
-        key, array = name, record[name]
+    for name in record:
+        if (key := writing.keys.get(name, None if name in aliases else name)) is None:
+            continue
+        array = record[name]
         for rule, new in writing.rename.items():
             key = re.sub(rule, new, key)
         if any(matches(name, pattern) for pattern in writing.transpose):

@@ -22,6 +22,7 @@ from embrax.nn.lora import classifiers_of, notes_of
 from embrax.records.record import Record, ancestors
 
 _TASKS = {"sequence": "SEQ_CLS", "token": "TOKEN_CLS", "question_answering": "QUESTION_ANS"}
+_TASKS["seq2seq"] = "SEQ_2_SEQ_LM"
 _PEFT_EMBEDDINGS = "embed_tokens", "lm_head"
 
 
@@ -151,7 +152,7 @@ def _is_bias(path: str) -> bool:
 def _task(model: ex.Module) -> str | None:
     """What peft's `AutoPeftModelFor...` classes choose by."""
     is_language = hasattr(model, "empty_cache") and getattr(model, "lm_head", None) is not None
-    return "CAUSAL_LM" if is_language else _TASKS.get(str(names.setting_of(model, "head")))
+    return _TASKS.get(str(names.setting_of(model, "head"))) or ("CAUSAL_LM" if is_language else None)
 
 
 def _beside_adapters(

@@ -1,0 +1,1 @@
+"""Every model type of the installed transformers, tried at a tiny size."""
