@@ -49,7 +49,7 @@ bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.sweep && $(BIN)/python -m benchmarks.real_size)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.language && $(BIN)/python -m benchmarks.narrow)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.startup)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.startup && $(BIN)/python -m benchmarks.converted)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "embrax needs Python 3.11 or later. Name one: make PYTHON=python3.11")'

@@ -73,6 +73,7 @@ nav:
       - performance.md
   - Load and ship:
       - pretrained.md
+      - converted.md
       - generation.md
       - adapters.md
       - from-torch.md

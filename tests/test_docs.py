@@ -40,8 +40,9 @@ def test_the_requirements_are_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [
         x
-        for name in ("hub", "notebook", "onnx", "orbax", "plot", "tensorboard", "torch")
+        for name in ("hub", "notebook", "onnx", "orbax", "plot", "tensorboard", "transformers")
         for x in project["optional-dependencies"][name]
+        if not x.startswith("embrax")
     ]
     declared = {
         re.fullmatch(r"(\w+)[\w[\]-]*>=[\d.]+", x)[1] for x in project["dependencies"] + extras

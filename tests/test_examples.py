@@ -11,8 +11,7 @@ from tests.support import assert_close
 from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.slow
-NEEDS_A_DOWNLOAD = {"finetune.py"}
-EXAMPLES = sorted(x for x in (ROOT / "examples").glob("*.py") if x.name not in NEEDS_A_DOWNLOAD)
+EXAMPLES = sorted(x for x in (ROOT / "examples").glob("*.py") if "Needs the " not in x.read_text())
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

@@ -14,7 +14,8 @@ SIZES = {
     "hidden_size|d_model|n_embd|emb_dim|dim|embed_dim|embedding_size|word_embed_proj_dim": 32,
     "lru_width|attention_hidden_size|input_embedding_size|output_embedding_size": 32,
     "embedding_dim|projection_dim|pooler_hidden_size|cross_attention_hidden_size": 32,
-    ".*intermediate_size.*|.*ffn_dim|d_ff|dff|n_inner|d_inner|dim_ff|hidden_dim|.*ffn_hidden_size": 48,
+    ".*intermediate_size.*|.*ffn_dim|d_ff|dff|n_inner|d_inner|dim_ff": 48,
+    "hidden_dim|.*ffn_hidden_size": 48,
     "(.*_)?num_(.*_)?heads?|n_heads?|.*attention_heads|(.*_)?n_(kv_)?heads": 4,
     "(.*_)?num_key_value_heads|num_kv_heads|num_query_groups": 2,
     "(.*_)?head_dim|d_kv|d_head|dim_head|kv_channels|attention_head_size": 8,
@@ -53,6 +54,10 @@ def shrunk(settings, depth):
             changes[name] = depth
         elif sizes and type(value) in (int, float) and value > 0:
             changes[name] = type(value)(sizes[-1])
+        elif sizes and value is None and re.match("num_(experts_per|key_value|routed)", name):
+            changes[name] = sizes[-1]
+        elif name == "attn_layer_indices":
+            changes[name] = [1]
         elif re.search("token_(id|index)$|^(pad|bos|eos)_index$", name) and value is not None:
             changes[name] = SPECIAL.get(re.sub("_(token_id|index)$", "", name), VOCABULARY - 1)
         elif isinstance(value, list) and len(value) == layers:
@@ -64,7 +69,7 @@ def shrunk(settings, depth):
             changes[name] = [1] * len(value)
     if "kv_lora_rank" in changes and "num_key_value_heads" in changes:
         changes["num_key_value_heads"] = 4
-    if "ssm" in str(settings.get("model_type")) or settings.get("model_type") == "mamba2":
+    if settings.get("model_type") == "mamba2":
         changes["head_dim"] = 16
     return changes
 

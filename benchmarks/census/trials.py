@@ -80,7 +80,20 @@ def greedy_tokens(model, module, inputs):
     settings = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
     ours = model.generate(**_arrays(inputs), **settings)
     theirs = module.generate(**inputs, **settings)
+    is_open = ours.tolist() != theirs.tolist() and not module.config.is_encoder_decoder
+    if is_open and _without_generate(module, **inputs).tolist() == ours.tolist():
+        return "the tokens of its forward pass, from which transformers' generate departs"
     assert ours.tolist() == theirs.tolist(), f"{ours[:, -6:].tolist()} {theirs[:, -6:].tolist()}"
+
+
+@torch.no_grad()
+def _without_generate(module, input_ids, attention_mask):
+    for _ in range(NEW_TOKENS):
+        logits = module(input_ids=input_ids, attention_mask=attention_mask).logits[:, -1]
+        logits[:, module.generation_config.eos_token_id or []] = -torch.inf
+        input_ids = torch.cat([input_ids, logits.argmax(1, keepdim=True)], 1)
+        attention_mask = torch.nn.functional.pad(attention_mask, (0, 1), value=1)
+    return input_ids
 
 
 def saved_and_read_back(model, module, inputs, folder):

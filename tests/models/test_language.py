@@ -87,8 +87,8 @@ def test_a_generation_config_is_honoured_or_refused():
     def configured(**config):
         return ex.replace(built("llama"), {"generation_config": config})
 
-    with pytest.raises(ex.ConfigError, match="num_beams"):
-        configured(num_beams=4).generate(IDS)
+    with pytest.raises(ex.ConfigError, match="typical_p"):
+        configured(typical_p=0.5).generate(IDS)
     assert configured(max_length=15).generate(IDS).shape == (4, 15)
     with pytest.raises(ex.ShapeError, match="exceed the model's 300 positions"):
         built("llama").generate(IDS, 289)
@@ -146,7 +146,7 @@ def test_an_edit_that_a_config_cannot_hold_is_not_written(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
-        ("t5", {}, r"only bert, gpt2, llama, .*ex\.from_torch"),
+        ("new", {}, r"only bert, gpt2, llama, .*\[transformers\]|has no such type"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ("llama", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn as T
 
 import embrax as ex
@@ -265,3 +266,15 @@ def test_a_bfloat16_module_draws_from_a_distribution():
     samples = ex.apply(ours, torch.ones(500, 4, dtype=torch.bfloat16), rng=KEY)[0]
     assert samples.dtype == jnp.bfloat16
     np.testing.assert_allclose([samples.mean(dtype="f4"), samples.std(dtype="f4")], [3, 0.5], 0.05)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_bert_with_a_mask_takes_any_batch_whatever_the_example_has(rows):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    module, ids = transformers.BertModel(config).eval(), torch.randint(20, (3, 7))
+    mask = (torch.arange(7) < torch.tensor([[5], [7], [2]])).long()
+    model = ex.from_torch(module, ids[:rows, :6], torch.ones(rows, 6, dtype=torch.long))
+    for count in (1, 3):
+        found = run(model, ids[:count].numpy(), mask[:count].numpy())
+        close(found.last_hidden_state, module(ids[:count], mask[:count]).last_hidden_state)

@@ -102,7 +102,13 @@ class Trial:
 
         def can_grow(sizes: Any) -> bool:
             changes = {size: evaluate(size, shapes) + 1 for size in sizes}
-            return self._accepts(tensors, guards.resized(shapes, changes))
+            larger = guards.resized(shapes, changes)
+            try:  # The module may pass over a mask of ones, which its graph reads.
+                given = reference.resized(tensors, larger)
+                reference.replay(self.exported, self.calls, self.module, given)
+            except Exception:
+                return False
+            return self._accepts(tensors, larger)
 
         for sizes in (x for x in alike.values() if len(x) > 1 and can_grow(x)):
             bound = [x for x in sizes if not (can_grow([x]) and can_grow(set(sizes) - {x}))]

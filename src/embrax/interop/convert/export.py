@@ -196,7 +196,7 @@ def _is_ours_or_torchs(space: Mapping[str, Any]) -> bool:
 def users_of_len(run: Callable[[], Any]) -> Iterable[dict[str, Any]]:
     with _LenUsers() as users:
         run()
-    return users.spaces.values()
+    return list(users.spaces.values())
 
 
 @contextlib.contextmanager

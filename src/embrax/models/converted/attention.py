@@ -15,6 +15,10 @@ from embrax.models.language import Visibility
 from embrax.nn import functional as F
 
 
+def _lowest(dtype: Any) -> Any:
+    return jnp.finfo(dtype).min  # type: ignore[no-untyped-call]
+
+
 class _MaskSettings(NamedTuple):
     shape: tuple[int, ...]
     is_causal: bool
@@ -46,7 +50,7 @@ class Mask:
     def written_out(self) -> Array:
         if (dtype := self.settings.added_as) is None:
             return self.visible()
-        return jnp.where(self.visible(), 0, jnp.finfo(dtype).min).astype(dtype)
+        return jnp.where(self.visible(), 0, _lowest(dtype)).astype(dtype)
 
 
 @torch_rule("embrax.mask")
@@ -100,7 +104,7 @@ class _Scoring:
             scores = jnp.tanh(scores / self.softcap) * self.softcap
         scores = scores if self.bias is None else scores + self.bias
         if visible is not None:
-            scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
+            scores = jnp.where(visible, scores, _lowest(scores.dtype))
         total = jax.nn.logsumexp(scores, 3, keepdims=True)
         if self.sinks is not None:
             total = jnp.logaddexp(total, self.sinks.reshape(1, -1, 1, 1))

@@ -31,7 +31,7 @@ class Cache(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The encoder's `inputs`, the `values` of it that the decoder reads, and its keys and values."""
+    """The encoder's `inputs`, the `values` of it that the decoder reads, and what is `kept`."""
 
     inputs: dict[str, Any]
     values: dict[str, Any]

@@ -140,7 +140,7 @@ class ConvertedModel(Submodule):
         given = {name: _as_array(x) for name, x in (given | dict(kwargs)).items() if x is not None}
         has_padding = any(name.endswith("attention_mask") for name in given)
         for name, (like, axes, value) in self._graph.defaults.items():
-            if name not in given and np.ndim(given.get(like)) > max(axes):
+            if name not in given and np.ndim(given.get(like, 0)) > max(axes):
                 given[name] = jnp.full([given[like].shape[axis] for axis in axes], value, jnp.int32)
         return given, Reading(has_padding)
 

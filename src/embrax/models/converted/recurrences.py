@@ -76,7 +76,7 @@ def _delta_rule(query: Array, key: Array, value: Array, log_decay: Array, rate: 
 
 @torch_rule("embrax.causal_convolution")
 def _causal_convolution(x: Array, taps: Array, dilation: int) -> Array:
-    """Each channel by its own `taps`, the last of which is the token's. `(batch, tokens, width)`."""
+    """Each channel by its own `taps`, the last being the token's. `(batch, tokens, width)`."""
     reading, tokens, reach = current_reading(), x.shape[1], (taps.shape[1] - 1) * dilation
     held = reading.take()
     before = jnp.zeros((x.shape[0], reach, x.shape[2]), x.dtype) if held is None else held.of_tokens

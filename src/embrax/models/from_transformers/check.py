@@ -1,4 +1,4 @@
-"""Holding a loaded model to what transformers computes, with the same weights and no copy of them."""
+"""Holding a loaded model to what transformers computes, with no second copy of its weights."""
 
 import dataclasses
 import functools

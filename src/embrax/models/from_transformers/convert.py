@@ -1,11 +1,9 @@
 """From transformers' module to the lazy converted model."""
 
-import dataclasses
 import functools
-import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,12 +17,10 @@ from embrax.interop.convert.layers import Tree
 from embrax.interop.convert.schema import numpy_dtype
 from embrax.interop.runtime.modules import Forward, Interface, Submodule, Variant, kind_of
 from embrax.interop.runtime.program import Program, describe
-from embrax.interop.runtime.sizes import Size
 from embrax.models.converted.blocks import Block, Graph
 from embrax.models.converted.decoders import ConvertedEncoderDecoder, ConvertedLanguageModel
 from embrax.models.converted.model import ConvertedConfig, ConvertedModel, Decoding, ModelGraph
 from embrax.models.from_transformers import examples
-from embrax.models.from_transformers.examples import Example
 from embrax.models.from_transformers.locality import split_at_tokens
 from embrax.models.from_transformers.marking import NoBlocks, lists_of_blocks
 from embrax.models.from_transformers.skeleton import head_of, placeholder_of
@@ -62,7 +58,7 @@ class Conversion:
     def _trace_first_that_fits(self, sizes: examples.Sizes) -> None:
         failure = ex.ConfigError(f"Its config does not say what {self.module.main_input_name} is.")
         options = examples.examples_for(self.module, self.head, sizes)
-        for self.choice, self.example in enumerate(options):  # noqa: B020
+        for self.choice, self.example in enumerate(options):
             try:
                 return self._trace_both_modes()
             except Refusal:
@@ -151,7 +147,9 @@ class Conversion:
         """Like blocks share theirs."""
         graphs, by_programs = {}, dict[Any, Graph]()
         for path, (interface, program) in self.inference.blocks.items():
-            other = self.training if isinstance(self.training, str) else self.training.blocks[path][1]
+            other = (
+                self.training if isinstance(self.training, str) else self.training.blocks[path][1]
+            )
             if (key := (id(program), id(other))) not in by_programs:
                 by_programs[key] = Graph(self._forward(path, interface, [program, other]))
             graphs[path] = by_programs[key]
@@ -179,7 +177,7 @@ class Conversion:
 
         def build(path: str, fields: list[Any]) -> ex.Module:
             if path in graphs:
-                return Block(*fields, graphs[path])
+                return Block(*[*fields, graphs[path]])
             if path in self.lists:
                 return nn.Stack(fields[4].values(), remat=remat)
             if path:

@@ -143,7 +143,9 @@ def cut_out_blocks(
     found: dict[str, tuple[Interface, Program]] = {}
     calls = [*((x.path, number) for number, x in marks.traced.items()), *marks.repeats.items()]
     for path, number in calls:
-        if number not in programs or repr(found.setdefault(path, programs[number])) != repr(programs[number]):
+        if number not in programs or repr(found.setdefault(path, programs[number])) != repr(
+            programs[number]
+        ):
             raise NoBlocks(path.rpartition(".")[0])
     outer = [x for x in outer if x.operator != "output" or x.args[0] not in found]
     operands = tuple((x.args, x.named) for x in outer if x.operator != "output")
@@ -205,7 +207,9 @@ def cut_off_head(
         after = needed([x for x in steps if x.name != features.name], logits, False).instructions
         tail = [x for x in after if x.operator not in ("read", "constant")]
         others = (x for x in tail if x not in calls[-1:] and x.operator != "python")
-        if all(is_pointwise(x.name) or re.match(r"aten\.(to|contiguous)\.", x.operator) for x in others):
+        if all(
+            is_pointwise(x.name) or re.match(r"aten\.(to|contiguous)\.", x.operator) for x in others
+        ):
             try:
                 head = _Part(program, "", [features.name], [()]).program(tail, logits)
             except _ReachesOutside:

@@ -89,7 +89,7 @@ def examples_for(module: Any, head: str | None, sizes: Sizes) -> Iterator[Exampl
         defaults, tokens = {}, list[str]()
         if axes and "attention_mask" in formal:
             defaults["attention_mask"] = Default(names[0], axes, 1)
-        has_types = "token_type_ids" in formal and getattr(config, "type_vocab_size", 0)
+        has_types = "token_type_ids" in formal and bool(getattr(config, "type_vocab_size", None))
         if has_types and head != "causal_lm" and names[0] == "input_ids":
             defaults["token_type_ids"] = Default(names[0], axes, 0)
         if "decoder_input_ids" in formal and head in ("seq2seq", None):

@@ -126,7 +126,9 @@ def load(
             new = _new_head(model, weights) if num_labels or "head" in settings else []
             optional = _optional(model, conversion, weights)
             ignore = [*unused_keys(module, weights, conversion.lists), *new, *optional]
-            model = load_source(model, weights, Options(True, None, None, ignore, None, False), progress)
+            model = load_source(
+                model, weights, Options(True, None, None, ignore, None, False), progress
+            )
         lazy = {x.path: x.value for x in leaves(model) if isinstance(x.value, Placeholder)}
         key = jax.random.key(0)
         model = set_leaves(model, {k: x.materialize(key) for k, x in lazy.items() if k in optional})
@@ -165,10 +167,12 @@ def _new_head(model: Any, weights: Weights) -> list[str]:
 
 
 def _optional(model: Any, conversion: Conversion, weights: Weights) -> list[str]:
-    """What the file may lack: transformers says so, or it is not learnt, or inference needs none."""
+    """What the file may lack: transformers says so, it is not learnt, or only training reads it."""
     module = conversion.module
     declared = "|".join(["$^", *(getattr(module, "_keys_to_ignore_on_load_missing", None) or ())])
-    programs = {"": conversion.inference.program} | {k: x[1] for k, x in conversion.inference.blocks.items()}
+    programs = {"": conversion.inference.program} | {
+        k: x[1] for k, x in conversion.inference.blocks.items()
+    }
     read = {
         f"{path}.{step.args[0]}".lstrip(".")
         for path, program in [*programs.items(), ("", conversion.inference.head)]

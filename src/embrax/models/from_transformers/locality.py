@@ -5,6 +5,7 @@ operator must be one that is known to treat every token alone, by the symbolic s
 operands. The proof needs no weights, so it holds whatever they become.
 """
 
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,7 +26,18 @@ _SHAPING = {
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
 _ALONE = {
-    *("to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "copy", "fill", "zero"),
+    *(
+        "to",
+        "_to_copy",
+        "type_as",
+        "contiguous",
+        "clone",
+        "alias",
+        "detach",
+        "copy",
+        "fill",
+        "zero",
+    ),
     *("zeros_like", "ones_like", "full_like", "empty_like", "where", "masked_fill", "dropout"),
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "embedding", "one_hot"),
     *("view_as_complex", "view_as_real", "polar", "complex", "real", "imag", "outer", "rsub"),
@@ -45,8 +57,15 @@ class Verdict(NamedTuple):
 
 
 def _name(node: Any) -> str:
-    name = str(node.target).split(".")[1]
+    name = [*str(node.target).split("."), ""][1]
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _entered(node: Any) -> Any:
+    """The node whose result a block was handed, if this is one of its arguments."""
+    if node.target is operator.getitem and _name(node.args[0]) == "boundary":
+        return _entered(node.args[0].args[0][node.args[1]])
+    return node
 
 
 def _values(item: Any) -> Iterator[Any]:
@@ -100,7 +119,7 @@ class _Proof:
             return name if is_plain else None
         if name in _SHAPING or (name == "repeat" and not self._repeats_tokens(node, operands)):
             return "" if not any(self.counts(x) for x in _values(named.get("fill_value"))) else None
-        if name in _CUTTING and self._keeps_all(node, named, operands, results):
+        if name in _CUTTING and self._keeps_all(operands, results):
             return ""
         return "" if not has_count and self._is_alone(name, node, named, operands) else None
 
@@ -108,9 +127,9 @@ class _Proof:
         places = [self.axes(x)[0] - x.ndim for x in operands]
         return any(node.args[1][place] != 1 for place in places)
 
-    def _keeps_all(self, node: Any, named: Any, operands: list[Any], results: list[Any]) -> bool:
+    def _keeps_all(self, operands: list[Any], results: list[Any]) -> bool:
         """Whether a cut or a join has one operand and one result, and these are the same."""
-        is_one = len(operands) == len(results) == 1 and not named.get("start")
+        is_one = len(operands) == len(results) == 1
         return is_one and str(operands[0].shape) == str(results[0].shape)
 
     def _is_alone(self, name: str, node: Any, named: dict[str, Any], operands: list[Any]) -> bool:
@@ -134,16 +153,17 @@ class _Proof:
         if name in _RECURRENCES:
             return "recurrence" if all(self.axes(x) == [1] for x in operands) else None
         if name == "mask":
-            _, (_, _, queries, keys), is_causal, *_ = node.args
-            grows = [any(map(self.is_count, _values(x))) for x in (queries, keys)]
-            return "" if grows == [True, is_causal] else None
+            return "" if any(map(self.is_count, _values(node.args[1][2]))) else None
         if name == "attention":
             query, key, value, mask, bias, sinks, *_, is_causal = node.args
             is_own = self.axes(key) == self.axes(value) == [2]
             if self.axes(query) != [2] or self.axes(sinks) or (not is_own and self.axes(key)):
                 return None
-            is_masked = is_causal == is_own if mask is None else len(self.axes(mask)) == 1 + is_own
-            return "" if is_masked and len(self.axes(bias)) in (0, 1 + is_own) else None
+            if mask is not None and _name(mask := _entered(mask)) == "mask":
+                is_causal = mask.args[2]
+            elif mask is not None:
+                is_causal = None if is_own else False
+            return "" if is_causal == is_own and len(self.axes(bias)) in (0, 1 + is_own) else None
         if name == "layer" and len(operands) == 1:  # A layer acts on the last axis.
             is_last = self.axes(operands[0])[-1] == operands[0].ndim - 1
             return None if is_last and operands[0].is_floating_point() else ""
@@ -167,14 +187,20 @@ def _with_pairwise(block: Block, origins: Mapping[str, Any], proof: _Proof, toke
         if isinstance(bias, Slot) and len(proof.axes(origins.get(bias.name))) == 2:
             alone = needed(block.instructions, bias, has_effects=False)
             if not any(x.operator in ("input", "embrax.boundary.default") for x in alone[0]):
-                steps[bias.name] = Instruction(bias.name, "pairwise", (alone, tokens), (), step.scope)
+                steps[bias.name] = Instruction(
+                    bias.name, "pairwise", (alone, tokens), (), step.scope
+                )
     return block._replace(instructions=tuple(steps.values()))
 
 
 def _shifted(step: Instruction, role: str) -> list[Instruction]:
     """The instruction, with its result going on from the tokens that a cache has."""
     first = step._replace(name=f"{step.name}:first")
-    args = (Slot(first.name), *step.args[:2], step.args[2] or 0) if role == "slice" else (Slot(first.name),)
+    args = (
+        (Slot(first.name), *step.args[:2], step.args[2] or 0)
+        if role == "slice"
+        else (Slot(first.name),)
+    )
     name = "rows_for_tokens" if role == "slice" else "counted_on"
     return [first, Instruction(step.name, f"embrax.{name}.default", args, (), step.scope)]
 

@@ -159,7 +159,8 @@ class Marks:
             arguments, tensors, strange = with_slots((tuple(args), kwargs))
             if strange or not args or not torch.is_tensor(args[0]):
                 raise refusal
-            signature = repr(arguments), [(str(x.shape), x.dtype) for x in tensors]
+            kinds = [(str(x.shape), x.dtype, getattr(x, "is_causal_mask", None)) for x in tensors]
+            signature = repr(arguments), kinds
             if (number := self._repeated_call(path, signature)) is not None:
                 if self.repeats.setdefault(path, number) != number:
                     raise refusal
@@ -180,6 +181,8 @@ class Marks:
                 self._results[number] = signature, _Repeat(nest, results)
                 results = _boundary(results, number, False)
             _, _, nest, kept = self.traced[number]
-            return filled(nest, [tensors[kept[i]] if i in kept else x for i, x in enumerate(results)])
+            return filled(
+                nest, [tensors[kept[i]] if i in kept else x for i, x in enumerate(results)]
+            )
 
         return marked

@@ -76,7 +76,9 @@ def _as_mask(original: Any, is_added: bool, *args: Any, **named: Any) -> Any:
         return original(**named)
     window = window if _is_same(function, windowed) else None
     dtype = named.get("dtype", torch.float32) if is_added else None
-    return _mask(padding, shape, is_causal, window, dtype, torch.empty(0))
+    mask = _mask(padding, shape, is_causal, window, dtype, torch.empty(0))
+    mask.is_causal_mask = is_causal  # A block with another kind of mask repeats no other.
+    return mask
 
 
 def _as_attention(
@@ -111,7 +113,9 @@ def _mamba(
     **_: Any,
 ) -> Any:
     dt = dt if delta_bias is None else dt + delta_bias.to(dt.dtype)[..., None]
-    by_token = [y.transpose(1, 2).unsqueeze(2) for y in (x, F.softplus(dt) if delta_softplus else dt, B, C)]
+    by_token = [
+        y.transpose(1, 2).unsqueeze(2) for y in (x, F.softplus(dt) if delta_softplus else dt, B, C)
+    ]
     y = _selective_scan(*by_token[:2], A[None], *by_token[2:]).squeeze(2).transpose(1, 2)
     y = y.to(x.dtype) if D is None else y.to(x.dtype) + x * D[None, :, None]
     return y if z is None else y * F.silu(z)
@@ -148,7 +152,9 @@ def _gated_delta(
 ) -> Any:
     def prepared(x: Any) -> Any:
         x = x.float().repeat_interleave(value.shape[2] // x.shape[2], 2)
-        return x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() if use_qk_l2norm_in_kernel else x
+        return (
+            x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() if use_qk_l2norm_in_kernel else x
+        )
 
     scaled = prepared(query) * query.shape[3] ** -0.5
     decay = g.unsqueeze(3) if g.ndim == 3 else g

@@ -1,4 +1,4 @@
-"""transformers' module for a config. Its large weights are never written, so they take no memory."""
+"""transformers' module for a config. Its large weights are never written, and take no memory."""
 
 import contextlib
 import functools

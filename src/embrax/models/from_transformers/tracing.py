@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import pickle
 import random
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,11 +23,11 @@ from embrax.interop.convert.graph import inputs_of, translate
 from embrax.interop.convert.layers import Tree
 from embrax.interop.convert.symbols import Symbols
 from embrax.interop.runtime.modules import Interface
-from embrax.interop.runtime.program import Program, needed
+from embrax.interop.runtime.program import Program
 from embrax.interop.runtime.sizes import Size
 from embrax.models.from_transformers import cutting, locality
 from embrax.models.from_transformers.examples import Example
-from embrax.models.from_transformers.marking import Marks, NoBlocks
+from embrax.models.from_transformers.marking import Marks
 from embrax.models.from_transformers.operators import as_operators, files_of
 
 

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 import embrax as ex
 from embrax.interop.convert.schema import numpy_dtype
 from embrax.records.formats.mapping import MappingSource
-from embrax.records.source import HostArray, Source, row_slices
+from embrax.records.source import HostArray, Source
 
 
 def as_torch(array: Any) -> Any:
@@ -44,7 +44,9 @@ class Names:
         """The module's name for a file's key, and the pattern of the converter that it needs."""
         place = self._module.base_model_prefix, self.expected
         name, pattern = rename_source_key(key, self._renamings, self._converters, *place)
-        return (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+        return (
+            (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+        )
 
     def converted(self, name: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """What becomes of the tensors, by their keys, that all have this `name`."""
@@ -57,7 +59,7 @@ class Names:
         return {key: x[0] if isinstance(x, list) else x for key, x in found.items()}
 
     def saving(self, keys: Mapping[str, str]) -> dict[str, Any]:
-        """How to save the module, whose tensors a file had under `keys`, for transformers to load."""
+        """How to save the module for transformers, if a file had its tensors under `keys`."""
         prefix = f"{self._module.base_model_prefix}."
         # A file for another head has its keys with or without this prefix.
         is_same_head = {x.startswith(prefix) for x in keys.values()} == {
@@ -85,7 +87,9 @@ class Weights(Source):
                 groups.setdefault(name, []).append(key)
         self.shapes = {name: file.shapes[key] for name, key in self.keys.items()}
         self.dtypes = {name: file.dtypes[key] for name, key in self.keys.items()}
-        self.unreadable = {k: file.unreadable[x] for k, x in self.keys.items() if x in file.unreadable}
+        self.unreadable = {
+            k: file.unreadable[x] for k, x in self.keys.items() if x in file.unreadable
+        }
         self._groups: dict[str, tuple[str, list[str]]] = {}
         self._ready: dict[str, Any] = {}
         for group in groups.items():
@@ -114,7 +118,9 @@ class Weights(Source):
         if name not in self._groups:
             return self._file.blocks(self.keys[name])
         if name not in self._ready:
-            self._ready = self._converted(*self._groups[name], lambda x: as_torch(self._file.read(x)))
+            self._ready = self._converted(
+                *self._groups[name], lambda x: as_torch(self._file.read(x))
+            )
         return MappingSource({"": self._ready.pop(name)}, self.label).blocks("")
 
     def differ(self, first: str, second: str) -> bool:
@@ -130,12 +136,16 @@ def unused_keys(module: Any, weights: Weights, lists: Collection[str]) -> list[s
     A weight of a layer that the model has, or of a block beyond its last, is a sign of the wrong
     config, and is not among them.
     """
-    declared = "|".join(["$^", *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())])
+    declared = "|".join(
+        ["$^", *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    )
     parts, expected = dict(module.named_modules(remove_duplicate=False)), module.state_dict()
 
     def is_misfit(name: str) -> bool:
         owner = parts.get(name.rpartition(".")[0])
-        is_layer = type(owner).__module__.startswith("torch.nn") and name.endswith(("weight", "bias"))
+        is_layer = type(owner).__module__.startswith("torch.nn") and name.endswith(
+            ("weight", "bias")
+        )
         blocks = (re.match(rf"{re.escape(path)}\.\d+", name) for path in lists)
         return is_layer or any(x and x[0] not in parts for x in blocks)
 

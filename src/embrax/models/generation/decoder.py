@@ -192,7 +192,9 @@ def _job(
     width, kept = (int(settings.get(x, 1)) for x in ("num_beams", "num_return_sequences"))
     model, repeats = model.eval(), max(width, kept)
     if decoder_input_ids is not None and not encoders.has_encoder(model):
-        raise ex.ConfigError("decoder_input_ids are for an encoder-decoder. Put them in the prompt.")
+        raise ex.ConfigError(
+            "decoder_input_ids are for an encoder-decoder. Put them in the prompt."
+        )
     if encoders.has_encoder(model):
         if cache is not None:
             raise ex.ConfigError("An encoder-decoder has no chat. Pass decoder_input_ids instead.")
@@ -202,10 +204,12 @@ def _job(
         reader = encoders.reader_of(model, *source)
         ids = encoders.decoder_prompts(reader, source[0].shape[0], decoder_input_ids, settings)
         ids, mask = ids[0] if is_one_text else ids, None
+        text = source if jnp.issubdtype(source[0].dtype, jnp.integer) else None
         reader = encoders.with_rows_repeated(reader, source[0], source[1], repeats)
     else:
         reader, (ids, mask) = Reader(model, {}), check_tokens(inputs, attention_mask)
         mask = prompts.mask_by_ids(ids, settings) if mask is None else mask
+        text = ids, mask
     xp: Any = jnp if is_traced(ids, mask) else np
     batch = ids.shape[:-1] if kept == 1 else (*ids.shape[:-2], (1, *ids.shape)[-2] * kept)
     ids = xp.asarray(ids).reshape(-1, ids.shape[-1]).astype(np.int32)
@@ -230,7 +234,7 @@ def _job(
         layout.first,
         layout.start,
         Stops(np.append(stops, np.int32(-1)), filler, count),  # An empty array cannot be sharded.
-        constraints_of(settings, stops, length, count),
+        constraints_of(settings, stops, text and _without_padding(*text), length, count),
         None if process_logits is None else Hook(_as_pytree(process_logits), shown.tokens, count),
         search if width > 1 else None,
         rng if settings["do_sample"] else None,
@@ -244,6 +248,11 @@ def _job(
     if getattr(model, "omits_prompt", False):
         shown = Rows(*(x[:, :0] for x in shown))
     return _Job(task, progress, layout.held, shown, batch, kept)
+
+
+def _without_padding(ids: Any, mask: Any) -> Any:
+    xp: Any = jnp if is_traced(ids, mask) else np
+    return xp.where(mask, xp.asarray(ids).astype(np.int32), -1).reshape(-1, ids.shape[-1])
 
 
 def _as_pytree(function: Callable[..., Array]) -> Any:

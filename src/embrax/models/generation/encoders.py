@@ -106,7 +106,7 @@ def _forced_tokens(settings: Mapping[str, Any]) -> list[Any]:
     return tokens if last is None or tokens[-1] == last else [*tokens, last]
 
 
-def _token_of(settings: Mapping[str, Any], table: str, name: str, setting: str) -> Any:
+def _token_of(settings: Mapping[str, Any], table: str, name: Any, setting: str) -> Any:
     if name not in (known := settings.get(table, {})):
         options = ", ".join(x.strip("<|>") for x in known) or f"none, as it has no {table}"
         raise ex.ConfigError(

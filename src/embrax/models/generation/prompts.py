@@ -151,7 +151,7 @@ def _enlarged(reader: Reader, held: Any, batch_size: int, slots: int) -> Any:
     """A copy, so that the conversation can go on from there again."""
     empty = reader.empty_cache(batch_size, slots)
     pairs = zip(jax.tree.leaves(empty), jax.tree.leaves(held), strict=False)
-    is_alike = jax.tree.structure(empty) == jax.tree.structure(held)
+    is_alike = len({jax.tree.structure(x) for x in (empty, held)}) == 1
     if not is_alike or any(x.ndim != y.ndim or x.dtype != y.dtype for x, y in pairs):
         raise ex.ConfigError("That cache is another model's. Start the conversation again.")
     return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice(x, y, (0,) * x.ndim), empty, held)

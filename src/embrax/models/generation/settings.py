@@ -14,20 +14,22 @@ from embrax.models.tokens import is_traced
 SPECIAL_TOKENS = "eos_token_id", "pad_token_id"
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "do_sample"
 _TOKEN_LISTS = "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"
+_RUNS = "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"
 HONOURED = (
     *_SAMPLING,
     *SPECIAL_TOKENS,
     *_TOKEN_LISTS,
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "repetition_penalty"),
-    *("no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "decoder_start_token_id"),
+    *("bad_words_ids", "forced_bos_token_id", "decoder_start_token_id"),
     *("num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
+    *_RUNS,
     *("forced_decoder_ids", "language", "task"),
 )
 IDLE: dict[str, Any] = {
     **dict.fromkeys(("num_beam_groups", "typical_p"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "return_timestamps", "token_healing"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "renormalize_logits"), 0),
+    **dict.fromkeys(("return_timestamps", "token_healing"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("top_h", "force_words_ids", "no_speech_threshold", "logprob_threshold"), None),
     **dict.fromkeys(("sequence_bias", "constraints", "stop_strings", "dola_layers"), None),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time"), None),
@@ -51,7 +53,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
         ("a token id", _is_whole),
     ),
     **dict.fromkeys(
-        ("max_new_tokens", "min_new_tokens", "max_length", "min_length", "no_repeat_ngram_size"),
+        ("max_new_tokens", "min_new_tokens", "max_length", "min_length", *_RUNS),
         ("a whole number from 0 up", lambda x: (x >= 0) & _is_whole(x)),
     ),
     **dict.fromkeys(
@@ -82,6 +84,11 @@ def settle(model: Any, given: Mapping[str, Any], has_key: bool) -> dict[str, Any
     if "max_length" in given:
         config.pop("max_new_tokens", None)
     settings = config | given
+    if settings.get("renormalize_logits") and settings.get("num_beams", 1) != 1:
+        raise ex.ConfigError(
+            "A beam search does not support the renormalize_logits of the model's "
+            "generation_config. Pass num_beams=1, or give the model a config that lacks it."
+        )
     for name in _RANGES.keys() & settings.keys():
         _require_in_range(name, settings[name])
     settings["do_sample"] = _samples(settings, given, has_key)

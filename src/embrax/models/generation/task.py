@@ -96,7 +96,7 @@ class Rows(NamedTuple):
     def with_column(self, at: Any, *column: Array) -> "Rows":
         return Rows(*(x.at[:, at].set(new) for x, new in zip(self, column, strict=True)))
 
-    def taken(self, index: Array) -> "Rows":
+    def taken(self, index: Any) -> "Rows":
         return Rows(*(x[index] for x in self))
 
 

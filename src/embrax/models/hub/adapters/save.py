@@ -152,7 +152,9 @@ def _is_bias(path: str) -> bool:
 def _task(model: ex.Module) -> str | None:
     """What peft's `AutoPeftModelFor...` classes choose by."""
     is_language = hasattr(model, "empty_cache") and getattr(model, "lm_head", None) is not None
-    return _TASKS.get(str(names.setting_of(model, "head"))) or ("CAUSAL_LM" if is_language else None)
+    return _TASKS.get(str(names.setting_of(model, "head"))) or (
+        "CAUSAL_LM" if is_language else None
+    )
 
 
 def _beside_adapters(
