@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import os
 
@@ -19,6 +20,8 @@ QUICK_FLAGS = [
 if jax.__version_info__ < (0, 11):
     QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
+# Tracing makes many small objects, and Python would search them for cycles all the time.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "seeded",

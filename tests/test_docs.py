@@ -38,9 +38,10 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
 
 def test_the_requirements_are_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    offered = "hub", "notebook", "onnx", "orbax", "plot", "tensorboard", "torch", "transformers"
     extras = [
         x
-        for name in ("hub", "notebook", "onnx", "orbax", "plot", "tensorboard", "transformers")
+        for name in offered
         for x in project["optional-dependencies"][name]
         if not x.startswith("embrax")
     ]

@@ -38,7 +38,24 @@ SIZES = {
     ".*layerdrop|mask_time_prob|router_jitter_noise": 0,
 }
 DEPTHS = "num_hidden_layers|n_layers?|num_layers|num_blocks|(num_)?(en|de)coder_layers"
+UNSET = "num_(experts_per|key_value|routed)|n_routed"
 SPECIAL = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
+HYBRID = ["linear_attention", "full_attention", "linear_attention"]
+OWN = {
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp"] * 3},
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": {"layer_types": HYBRID},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "longcat_flash": {"qk_head_dim": 16},
+    "mamba2": {"head_dim": 16},
+    "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local"] * 3},
+    "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+    | {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}
+"""For the types whose settings must agree in a way of their own."""
 
 
 def shrunk(settings, depth):
@@ -54,7 +71,7 @@ def shrunk(settings, depth):
             changes[name] = depth
         elif sizes and type(value) in (int, float) and value > 0:
             changes[name] = type(value)(sizes[-1])
-        elif sizes and value is None and re.match("num_(experts_per|key_value|routed)", name):
+        elif sizes and value is None and re.match(UNSET, name):
             changes[name] = sizes[-1]
         elif name == "attn_layer_indices":
             changes[name] = [1]
@@ -69,9 +86,7 @@ def shrunk(settings, depth):
             changes[name] = [1] * len(value)
     if "kv_lora_rank" in changes and "num_key_value_heads" in changes:
         changes["num_key_value_heads"] = 4
-    if settings.get("model_type") == "mamba2":
-        changes["head_dim"] = 16
-    return changes
+    return changes | OWN.get(settings.get("model_type"), {})
 
 
 def tiny_module(kind, head, depth=3, **settings):
@@ -85,6 +100,8 @@ def tiny_module(kind, head, depth=3, **settings):
         changes["decoder_start_token_id"] = 1
     config = config_class(**changes | settings)
     cls = getattr(transformers, class_names(kind, head)[0])
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     with torch.device("meta"):
         count = sum(x.numel() for x in cls(config).parameters())
     if count > 5e6:

@@ -154,9 +154,21 @@ def test_a_7b_step_fits_sixteen_devices(topology):
         assert set(found.collectives) == {"all-gather", "reduce-scatter", "all-reduce"}
 
 
-def test_a_7b_qlora_step_fits_12_gb_even_without_remat():
-    base = nn.quantize(ex.cast(ex.models.Llama(), jnp.bfloat16), "*_proj", bits=4)
-    model, ids = nn.add_lora(base, "*.q_proj", "*.v_proj"), jnp.zeros((1, 2048), jnp.int32)
-    given = model, optax.adamw(1e-4), ex.models.Llama.loss, ids
+def bytes_of_a_qlora_step(base):
+    model = nn.add_lora(nn.quantize(base, "*_proj", bits=4), "*.q_proj", "*.v_proj")
+    given = model, optax.adamw(1e-4), type(base).loss, jnp.zeros((1, 2048), jnp.int32)
     found = ex.estimate(*given, spread_over(H100), autocast=jnp.bfloat16)
-    assert found.state_bytes + found.temporary_bytes <= 12e9
+    return found.state_bytes + found.temporary_bytes
+
+
+def test_a_7b_qlora_step_fits_12_gb_even_without_remat():
+    assert bytes_of_a_qlora_step(ex.cast(ex.models.Llama(), jnp.bfloat16)) <= 12e9
+
+
+@pytest.mark.slow
+def test_a_converted_7b_qlora_step_fits_12_gb(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.Olmo2Config(vocab_size=100352).save_pretrained(tmp_path)
+    base = ex.models.from_config(tmp_path, dtype=jnp.bfloat16, remat=True)
+    assert sum(x.size for x in ex.params(base).values()) > 7e9
+    assert bytes_of_a_qlora_step(base) <= 12e9

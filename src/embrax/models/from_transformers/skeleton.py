@@ -38,6 +38,8 @@ _TASKS: dict[str | None, tuple[str, ...]] = {
     None: (),
 }
 _CLASSIFIERS = "sequence", "token", "image", "audio"
+_TURNED_OFF = "use_cache", "rescale_every"
+"""The second divides weights in place, so that float16 does not overflow, and changes no result."""
 _LARGEST_COPIED = 1 << 16
 _LAYERS = torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d
 
@@ -145,6 +147,9 @@ def _refusing(source: Pretrained) -> Iterator[None]:
 def module_of(source: Pretrained, content: Mapping[str, Any], dtype: Any) -> Any:
     """In eval mode. Only its buffers and its small or fixed parameters have values."""
     config, before = config_of(source, content), torch.get_default_dtype()
+    cls = getattr(transformers, content["architectures"][0])
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     config.dtype = wanted = getattr(torch, jnp.dtype(dtype).name)
     for name in (x for x in config.sub_configs if getattr(config, x, None) is not None):
         getattr(config, name).dtype = wanted
@@ -152,7 +157,7 @@ def module_of(source: Pretrained, content: Mapping[str, Any], dtype: Any) -> Any
     try:
         with _refusing(source):
             with no_init_weights():
-                module = getattr(transformers, content["architectures"][0])(config)
+                module = cls(config)
             module.tie_weights()
             for owner in module.modules():
                 for weight in owner.parameters(recurse=False):
@@ -166,8 +171,9 @@ def module_of(source: Pretrained, content: Mapping[str, Any], dtype: Any) -> Any
         torch.set_default_dtype(before)
     _keep_in_float32(module, wanted)
     for part in module.modules():
-        if getattr(getattr(part, "config", None), "use_cache", False):
-            part.config.use_cache = False
+        for name in _TURNED_OFF:
+            if getattr(getattr(part, "config", None), name, False):
+                setattr(part.config, name, False)
         if kinds := vars(part).get("rope_type"):
             part.rope_type = _without_dynamic(kinds)
     return module.eval()

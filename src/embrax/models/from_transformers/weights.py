@@ -62,9 +62,7 @@ class Names:
         """How to save the module for transformers, if a file had its tensors under `keys`."""
         prefix = f"{self._module.base_model_prefix}."
         # A file for another head has its keys with or without this prefix.
-        is_same_head = {x.startswith(prefix) for x in keys.values()} == {
-            x.startswith(prefix) for x in self.expected
-        }
+        is_same_head = all(prefix + k != x and prefix + x != k for k, x in keys.items())
         kept = {k: x for k, x in keys.items() if k != x and is_same_head}
         tied = sorted(self._module.all_tied_weights_keys)
         misread = (x for x in self.expected if self.of(kept.get(x, x)) != (x, None))
