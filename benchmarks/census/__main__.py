@@ -33,7 +33,7 @@ def try_type(kind, head, folder, wanted=TRIALS, shows_errors=False):
     """By trial: "yes", "refused: ...", "WRONG: ..." or "failed: ..."."""
     try:
         module = tiny_module(kind, head)
-        inputs = trials.inputs_for(module, head)
+        inputs = trials.inputs_for(module)
         module.save_pretrained(f"{folder}/theirs")
         module = type(module).from_pretrained(f"{folder}/theirs")
     except Exception as error:

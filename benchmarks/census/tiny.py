@@ -33,12 +33,12 @@ SIZES = {
     "max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": 128,
     "max_source_positions|num_mel_bins|num_conv_pos_embeddings": 16,
     "num_conv_pos_embedding_groups": 2,
-    "image_size": 32,
-    "patch_size": 8,
+    "image_size": 64,
+    "num_groups": 2,
     ".*layerdrop|mask_time_prob|router_jitter_noise": 0,
 }
-DEPTHS = "num_hidden_layers|n_layers?|num_layers|num_blocks|(num_)?(en|de)coder_layers"
-UNSET = "num_(experts_per|key_value|routed)|n_routed"
+DEPTHS = "depth|num_hidden_layers|n_layers?|num_layers|num_blocks|(num_)?(en|de)coder_layers"
+UNSET = "vocab_size|num_(experts_per|key_value|routed)|n_routed"
 SPECIAL = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
 HYBRID = ["linear_attention", "full_attention", "linear_attention"]
 OWN = {
@@ -48,11 +48,19 @@ OWN = {
     "granitemoehybrid": {"layer_types": HYBRID},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "longcat_flash": {"qk_head_dim": 16},
     "mamba2": {"head_dim": 16},
+    "ministral": {"head_dim": 8},
     "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local"] * 3},
+    "swin": {"embed_dim": 24, "window_size": 2},
+    "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
     | {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "zamba2": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+    | {"hybrid_layer_ids": [0, 2], "num_key_value_heads": 4, "attention_head_dim": 16}
+    | {"attention_hidden_size": 64},
     "zaya": {"num_experts_per_tok": 1},
 }
 """For the types whose settings must agree in a way of their own."""
@@ -73,6 +81,8 @@ def shrunk(settings, depth):
             changes[name] = type(value)(sizes[-1])
         elif sizes and value is None and re.match(UNSET, name):
             changes[name] = sizes[-1]
+        elif name == "rope_parameters" and "mrope_section" in (value or ()):
+            changes[name] = value | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
         elif name == "attn_layer_indices":
             changes[name] = [1]
         elif re.search("token_(id|index)$|^(pad|bos|eos)_index$", name) and value is not None:
@@ -96,8 +106,10 @@ def tiny_module(kind, head, depth=3, **settings):
     changes = shrunk(defaults, depth)
     if head == "causal_lm" and "is_decoder" in defaults:
         changes["is_decoder"] = True
-    if head == "seq2seq" and defaults.get("decoder_start_token_id") is None:
+    if defaults.get("is_encoder_decoder") and defaults.get("decoder_start_token_id") is None:
         changes["decoder_start_token_id"] = 1
+    if head == "sequence" and defaults.get("pad_token_id") is None:
+        changes["pad_token_id"] = 0
     config = config_class(**changes | settings)
     cls = getattr(transformers, class_names(kind, head)[0])
     if cls.config_class is config.sub_configs.get("text_config"):

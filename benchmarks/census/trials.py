@@ -8,6 +8,7 @@ import torch
 import embrax as ex
 from benchmarks.census.tiny import VOCABULARY
 from embrax.models.from_transformers import examples
+from embrax.models.from_transformers.skeleton import head_of
 
 NEW_TOKENS = 6
 
@@ -15,14 +16,14 @@ NEW_TOKENS = 6
 def assert_close(ours, theirs, scale=None):
     theirs = theirs.detach().numpy()
     assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
-    error = np.abs(ours - theirs).max() / (scale or np.abs(theirs).max())
+    error = np.abs(ours - theirs).max(initial=0) / (scale or np.abs(theirs).max())
     assert error < 1e-3, f"off by {error:.2g} of the largest value"
 
 
-def inputs_for(module, head):
+def inputs_for(module):
     """Three rows, of other lengths than any that the conversion saw, and one of them padded."""
     torch.manual_seed(1)
-    for example in examples.examples_for(module, head, examples.Sizes(3, 17, 15, 4800)):
+    for example in examples.examples_for(module, head_of(module), examples.Sizes(3, 17, 15, 4800)):
         tensors = {name: x for name, x in example.tensors.items() if name != "position_ids"}
         if "input_ids" in tensors and "attention_mask" in tensors:
             tensors["attention_mask"][1, -4:] = 0
@@ -64,7 +65,7 @@ def outputs_and_gradients(model, module, inputs):
     )
     assert_close(output, expected * counted)
     theirs = {k: x.grad for k, x in module.named_parameters() if x.grad is not None}
-    scale = max(float(x.abs().max()) for x in theirs.values())
+    scale = max(float(x.abs().max()) for x in theirs.values() if x.numel())
     for path, gradient in grads.items():
         name = model.torch_name(path)
         assert_close(gradient, theirs.get(name, torch.zeros(gradient.shape)), scale)

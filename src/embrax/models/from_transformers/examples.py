@@ -65,8 +65,8 @@ def _main_inputs(module: Any, name: str, sizes: Sizes) -> Iterator[tuple[Any, tu
             yield torch.randn(rows, width, 2 * places), ()
         width = width or _setting(configs, None, "input_feat_per_channel", "feature_size")
         if width:
-            frames = _setting(configs, sizes.samples // 40, "max_length")
-            yield torch.randn(rows, frames, width), (0, 1)
+            frames = _setting(configs, None, "max_length")
+            yield torch.randn(rows, frames or sizes.samples // 40, width), () if frames else (0, 1)
 
 
 def _takes_positions(module: Any, formal: Mapping[str, Any]) -> bool:

@@ -26,18 +26,8 @@ _SHAPING = {
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
 _ALONE = {
-    *(
-        "to",
-        "_to_copy",
-        "type_as",
-        "contiguous",
-        "clone",
-        "alias",
-        "detach",
-        "copy",
-        "fill",
-        "zero",
-    ),
+    *("to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "copy", "fill"),
+    *("zero", "multiply", "divide", "subtract", "true_divide"),
     *("zeros_like", "ones_like", "full_like", "empty_like", "where", "masked_fill", "dropout"),
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "embedding", "one_hot"),
     *("view_as_complex", "view_as_real", "polar", "complex", "real", "imag", "outer", "rsub"),

@@ -38,7 +38,7 @@ _TASKS: dict[str | None, tuple[str, ...]] = {
     None: (),
 }
 _CLASSIFIERS = "sequence", "token", "image", "audio"
-_TURNED_OFF = "use_cache", "rescale_every"
+_TURNED_OFF = {"use_cache": False, "rescale_every": 0}
 """The second divides weights in place, so that float16 does not overflow, and changes no result."""
 _LARGEST_COPIED = 1 << 16
 _LAYERS = torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d
@@ -171,9 +171,9 @@ def module_of(source: Pretrained, content: Mapping[str, Any], dtype: Any) -> Any
         torch.set_default_dtype(before)
     _keep_in_float32(module, wanted)
     for part in module.modules():
-        for name in _TURNED_OFF:
-            if getattr(getattr(part, "config", None), name, False):
-                setattr(part.config, name, False)
+        for name, off in _TURNED_OFF.items():
+            if getattr(getattr(part, "config", None), name, off):
+                setattr(part.config, name, off)
         if kinds := vars(part).get("rope_type"):
             part.rope_type = _without_dynamic(kinds)
     return module.eval()
