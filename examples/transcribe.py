@@ -1,7 +1,7 @@
 """Transcribes speech with Whisper. Needs the transformers extra.
 
 AUDIO names a WAV file of up to 30 seconds, with one channel of 16 bits at 16 kHz. The default is a
-sentence spoken by the synthesiser eSpeak NG.
+sentence from the synthesiser Piper, in its voice of the public-domain LJ Speech data.
 """
 
 import os

@@ -138,7 +138,8 @@ def test_a_new_classifier_is_lazy_and_is_saved(saved, tmp_path):
     model = model.init(KEY)
     model.save_pretrained(tmp_path)
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    close(call(model, IDS), theirs(torch.tensor(IDS)).logits)
+    found = jax.jit(lambda m: m(input_ids=IDS, token_type_ids=IDS * 0))(model)
+    close(found, theirs(torch.tensor(IDS)).logits)
 
 
 def test_an_encoder_decoder_has_transformers_loss_and_beams(saved):

@@ -87,8 +87,9 @@ def require_valid(
 def _report_values(valid: Array, values: Array, message: str, error: type[EmbraxError]) -> None:
     layer, is_floating = running_layer(), jnp.issubdtype(values.dtype, jnp.floating)
     site = _Site(error, f"{layer}: {message}" if layer else message, is_floating)
-    # The same in every process and run, so that they compile the same program.
-    code = zlib.crc32(repr(site).encode()) >> 2 | 1 << 30
+    # The same in every process and run, so that they compile the same program. A NaN ranks below
+    # an index out of range, which may be its cause.
+    code = zlib.crc32(repr(site).encode()) >> 3 | 1 << (29 if error is NonFiniteError else 30)
     _SITES[code] = site
     bits = values.astype(jnp.float32).view(jnp.int32) if is_floating else values.astype(jnp.int32)
     value = jnp.where(valid, _NO_VALUE, jnp.maximum(bits, _NO_VALUE + 1)).max(initial=_NO_VALUE)

@@ -87,9 +87,13 @@ class Decoding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ModelGraph(Graph):
-    """`shown` names the outputs that a call gives. With none, it gives all."""
+    """`shown` names the outputs that a call gives. With none, it gives all.
+
+    `ignored` names what a tokenizer gives, and transformers' model takes without reading it.
+    """
 
     defaults: Mapping[str, Default] = _hidden(FrozenDict())
+    ignored: tuple[str, ...] = _hidden(())
     shown: tuple[str, ...] = _hidden(())
     decoding: Decoding | None = dataclasses.field(default=None, repr=False, compare=False)
     notes: str = _hidden("")
@@ -137,7 +141,8 @@ class ConvertedModel(Submodule):
         given = self._graph.forward.interface.flattened(args, {})
         for name in given.keys() & kwargs.keys():
             raise TypeError(f"The model got two values for {name}.")
-        given = {name: _as_array(x) for name, x in (given | dict(kwargs)).items() if x is not None}
+        given |= {name: x for name, x in kwargs.items() if name not in self._graph.ignored}
+        given = {name: _as_array(x) for name, x in given.items() if x is not None}
         has_padding = any(name.endswith("attention_mask") for name in given)
         for name, (like, axes, value) in self._graph.defaults.items():
             if name not in given and np.ndim(given.get(like, 0)) > max(axes):

@@ -166,11 +166,12 @@ class Conversion:
         interface = Interface(tuple(names), arrays, (), ())
         forward = self._forward("", interface, [self.inference.program, training])
         defaults = FrozenDict(self.example.defaults)
+        ignored = examples.ignored_by(self.module)
         if not self.example.tokens:
-            return ModelGraph(forward, defaults, _shown(self.inference.program, self.head))
+            return ModelGraph(forward, defaults, ignored, _shown(self.inference.program, self.head))
         decoding = self._decoding()
         notes = repr((describe(decoding.head), decoding[3:]))
-        return ModelGraph(forward, defaults, ("logits",), decoding, notes)
+        return ModelGraph(forward, defaults, ignored, ("logits",), decoding, notes)
 
     def model(self, config: ConvertedConfig, remat: bool) -> Any:
         graphs, own = self._graphs_of_blocks(), self.graph
@@ -234,5 +235,8 @@ def _first_decoder_token(module: Any, settings: Mapping[str, Any]) -> int | None
     start, labels = settings.get("decoder_start_token_id"), torch.tensor([[1001, 1002, 1003]])
     if start is None or not hasattr(module, "prepare_decoder_input_ids_from_labels"):
         return start
-    found = module.prepare_decoder_input_ids_from_labels(labels).tolist()
+    try:
+        found = module.prepare_decoder_input_ids_from_labels(labels).tolist()
+    except (AttributeError, ValueError):  # Its config lacks a token that this needs.
+        return None
     return start if found == [[start, 1001, 1002]] else None

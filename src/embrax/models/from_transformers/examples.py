@@ -9,6 +9,7 @@ import torch
 import embrax as ex
 from embrax.interop.convert.steps import as_tensor
 from embrax.models.converted.model import Default
+from embrax.models.from_transformers.idioms import classifies_at_eos
 
 
 class Sizes(NamedTuple):
@@ -51,7 +52,10 @@ def _main_inputs(module: Any, name: str, sizes: Sizes) -> Iterator[tuple[Any, tu
     if name == "input_ids":
         choices = [3] * type(module).__name__.endswith("MultipleChoice")
         length = sizes.source_tokens if config.is_encoder_decoder else sizes.tokens
-        yield _ids(config, rows, *choices, length), tuple(range(2 + len(choices)))
+        ids = _ids(config, rows, *choices, length)
+        if classifies_at_eos(module):
+            ids[..., [2, -1]] = config.eos_token_id
+        yield ids, tuple(range(2 + len(choices)))
     elif name.startswith("pixel_values"):
         size = _setting(configs, 224, "image_size", "img_size")
         frames = _setting(configs, None, "num_frames", "frames_per_clip")
@@ -73,6 +77,13 @@ def _takes_positions(module: Any, formal: Mapping[str, Any]) -> bool:
     """RoBERTa's family counts from the padding's id, and would take other positions as they are."""
     counts = (hasattr(x, "create_position_ids_from_input_ids") for x in module.modules())
     return "position_ids" in formal and not any(counts)
+
+
+def ignored_by(module: Any) -> tuple[str, ...]:
+    """DistilBERT's tokenizer gives types of tokens, for which its model has no parameter."""
+    calls = {type(x).forward for x in module.modules()}
+    is_read = any("token_type_ids" in inspect.signature(x).parameters for x in calls)
+    return () if is_read else ("token_type_ids",)
 
 
 def examples_for(module: Any, head: str | None, sizes: Sizes) -> Iterator[Example]:

@@ -19,6 +19,7 @@ from embrax.core.checks import require_positive
 from embrax.core.lazy import Placeholder
 from embrax.core.node import leaves, set_leaves, ties
 from embrax.interop.convert.reference import undisturbed
+from embrax.interop.runtime.program import needed
 from embrax.models.converted.model import ConvertedConfig, stored_outline
 from embrax.models.from_transformers import skeleton
 from embrax.models.from_transformers.check import checked
@@ -119,6 +120,9 @@ def load(
         require_one_save(source.config_file, source.config, source.weights)
         with open_weights(source.weights, "") as file:
             weights = Weights(file, names := Names(module))
+            if "head" not in settings and _lacks_its_head(conversion, weights):
+                headless = {**settings, "head": None}
+                return load(source, headless, dtype, device, strategy, None, adapter, progress)
             if _untie_where_values_differ(module, weights):
                 conversion = request.converted(tell)
             model = request.lazy_model(conversion, names, weights.keys)
@@ -135,6 +139,14 @@ def load(
         tell("comparing it with PyTorch")
         model = checked(model, conversion)
     return loading.with_adapter(model, source) if adapter else model
+
+
+def _lacks_its_head(conversion: Conversion, weights: Weights) -> bool:
+    """sentence-transformers saves an encoder alone, under the config of a masked language model."""
+    prefix = f"{conversion.module.base_model_prefix}."
+    own = {name for name in conversion.module.state_dict() if not name.startswith(prefix)}
+    has_prefix = any(key.startswith(prefix) for key in weights.keys.values())
+    return conversion.head == "masked_lm" and not has_prefix and own.isdisjoint(weights.shapes)
 
 
 def _untie_where_values_differ(module: Any, weights: Weights) -> bool:
@@ -167,7 +179,7 @@ def _new_head(model: Any, weights: Weights) -> list[str]:
 
 
 def _optional(model: Any, conversion: Conversion, weights: Weights) -> list[str]:
-    """What the file may lack: transformers says so, it is not learnt, or only training reads it."""
+    """What the file may lack: transformers says so, it is not learnt, or no output needs it."""
     module = conversion.module
     declared = "|".join(["$^", *(getattr(module, "_keys_to_ignore_on_load_missing", None) or ())])
     programs = {"": conversion.inference.program} | {
@@ -179,7 +191,12 @@ def _optional(model: Any, conversion: Conversion, weights: Weights) -> list[str]
         for step in (program.block.instructions if program else ())
         if step.operator == "read"
     }
-    layers = tuple(f"{path}." for path in conversion.tree.layers)
+    whole = conversion.inference.program.block
+    called, heard = (
+        {step.args[0] for step in block.instructions if step.operator == "layer"}
+        for block in (whole, needed(*whole, has_effects=False))
+    )
+    layers = tuple(f"{path}." for path in conversion.tree.layers if path not in called - heard)
     fixed = {path for path, x in module.named_parameters() if not x.requires_grad}
     return [
         path

@@ -27,6 +27,7 @@ from embrax.interop.runtime.program import Program
 from embrax.interop.runtime.sizes import Size
 from embrax.models.from_transformers import cutting, locality
 from embrax.models.from_transformers.examples import Example
+from embrax.models.from_transformers.idioms import for_any_input
 from embrax.models.from_transformers.marking import Marks
 from embrax.models.from_transformers.operators import as_operators, files_of
 
@@ -91,7 +92,12 @@ def _exported(
         module.register_forward_hook(lambda _, args, output: output.logits)
     arguments, tensors, _ = with_slots(((), example.tensors))
     spaces = [vars(file) for file in files_of(module)]
-    with as_operators(module), symbolic_len(spaces), _refusing_other_randomness():
+    with (
+        as_operators(module),
+        for_any_input(module),
+        symbolic_len(spaces),
+        _refusing_other_randomness(),
+    ):
         return marks, *export(module, tree.callable, arguments, tensors, free_axes, calls)
 
 
