@@ -56,10 +56,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # CUDA's packages come without their dependencies: gigabytes that only a real GPU uses.
-# The plugin may be released later than JAX, so its version decides.
+# The plugin may be released later than JAX, and its runtime fits any Python, so its version decides.
 $(VENV)/.with-compilers: $(VENV)/.with-compile
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt jax-cuda13-plugin \
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps jax-cuda13-plugin \
 		'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps "jax-cuda13-pjrt==$(PLUGIN_VERSION).*"
 	$(BIN)/python -m pip install --quiet --no-compile "jax==$(PLUGIN_VERSION)"
 	$(BIN)/python -m pip install --quiet --no-compile "jax[tpu]==$(PLUGIN_VERSION)" || \
 		echo "libtpu cannot be installed here, so nothing is compiled for a TPU."

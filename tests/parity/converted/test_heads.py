@@ -18,7 +18,7 @@ def test_bart_classifies_at_each_rows_last_eos(saved):
     model, ids = load(folder), IDS.copy()
     ids[np.arange(4), [[0, 1, 2, 3], [9, 5, 7, 4]]] = module.config.eos_token_id
     close(call(model, ids), module(torch.tensor(ids)).logits)
-    with pytest.raises(ex.IndexRangeError, match="Row . has no eos_token_id"):
+    with pytest.raises(ex.IndexRangeError, match=r"Row \d has no eos_token_id"):
         ex.predict(model, [IDS])
     assert np.isnan(call(model, IDS)).all()
 

@@ -178,7 +178,8 @@ class Conversion:
 
         def build(path: str, fields: list[Any]) -> ex.Module:
             if path in graphs:
-                return Block(*[*fields, graphs[path]])
+                fields = [*fields, graphs[path]]
+                return Block(*fields)
             if path in self.lists:
                 return nn.Stack(fields[4].values(), remat=remat)
             if path:

@@ -1,4 +1,4 @@
-"""Two habits of transformers' code that would tie a graph to one input, and what stands for them."""
+"""Stand-ins for two habits of transformers' code that would tie a graph to one input."""
 
 import contextlib
 import inspect
