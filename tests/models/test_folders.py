@@ -136,8 +136,11 @@ def test_generation_settings_may_be_numpys_numbers(tmp_path):
 def test_gpt2_generates_by_its_file(tmp_path):
     model = from_pretrained(folder_with(tmp_path, built("gpt2"), max_new_tokens=3), remat=True)
     assert model.generate(IDS).shape == (4, 15)
-    with pytest.raises(ex.ConfigError, match="suppress_tokens"):
-        from_pretrained(folder_with(tmp_path, built("gpt2"), suppress_tokens=[3])).generate(IDS)
+    first = int(model.generate(IDS)[0, 12])
+    banning = from_pretrained(folder_with(tmp_path, built("gpt2"), suppress_tokens=[first]))
+    assert first not in banning.generate(IDS, 3)[:, 12:]
+    with pytest.raises(ex.ConfigError, match="penalty_alpha"):
+        from_pretrained(folder_with(tmp_path, built("gpt2"), penalty_alpha=0.6)).generate(IDS)
 
 
 @pytest.mark.parametrize("edited", ["", "attn$|self$|attention$", "^dropout$", r"\.dropout$"])

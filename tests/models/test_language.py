@@ -160,7 +160,6 @@ def test_an_edit_that_a_config_cannot_hold_is_not_written(tmp_path):
         ("mistral", {"num_key_value_heads": 2, "layer_types": ["linear_attention"]}, "layer_types"),
         ("qwen2", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("roberta", {"is_decoder": True}, "is_decoder"),
         ("vit", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
     ],
     ids=str,
@@ -169,3 +168,10 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(kind, change, messag
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": kind} | change))
     with pytest.raises(ex.ConfigError, match=rf"config\.json.*{message}"):
         from_config(tmp_path)
+
+
+def test_bert_leaves_a_decoder_to_the_conversion(tmp_path):
+    content = SIZES | {"model_type": "roberta", "is_decoder": True}
+    (tmp_path / "config.json").write_text(json.dumps(content))
+    with pytest.raises(ex.ConfigError, match=r"config\.json.*is_decoder"):
+        ex.models.Bert.from_pretrained(tmp_path)
