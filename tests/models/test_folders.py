@@ -138,7 +138,7 @@ def test_gpt2_generates_by_its_file(tmp_path):
     assert model.generate(IDS).shape == (4, 15)
     first = int(model.generate(IDS)[0, 12])
     banning = from_pretrained(folder_with(tmp_path, built("gpt2"), suppress_tokens=[first]))
-    assert first not in banning.generate(IDS, 3)[:, 12:]
+    assert first not in banning.generate(IDS, 3)[:, 12:].ravel()
     with pytest.raises(ex.ConfigError, match="penalty_alpha"):
         from_pretrained(folder_with(tmp_path, built("gpt2"), penalty_alpha=0.6)).generate(IDS)
 

@@ -16,6 +16,7 @@ import transformers
 from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 
 import embrax as ex
+from benchmarks.census.tiny import tiny_module
 from embrax import nn
 from tests.support import KEY
 
@@ -130,6 +131,19 @@ def test_half_precision_and_a_capped_head_give_transformers_log_probabilities(sa
     ids = torch.tensor(IDS)
     expected = module(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
     close(jax.jit(lambda m: m.log_probs(IDS))(model), expected, 0.06)
+
+
+def test_positions_that_adapt_to_the_length_are_cached_up_to_their_first_context(tmp_path):
+    factors = {"short_factor": [1.0, 1.2, 1.4, 1.6], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    settings = {"rope_parameters": rope, "original_max_position_embeddings": 16}
+    module = tiny_module("phi3", "causal_lm", depth=1, **settings)
+    module.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    assert not model.why_uncached
+    close(call(model, IDS), module(torch.tensor(IDS)).logits)
+    with pytest.raises(ex.ShapeError, match="16"):
+        model(np.tile(IDS, 2))
 
 
 def test_a_new_classifier_is_lazy_and_is_saved(saved, tmp_path):

@@ -214,6 +214,9 @@ def _context(config: Any) -> int:
     limits = (getattr(config, name, None) for name in _CONTEXTS)
     limit = next((x for x in limits if isinstance(x, int) and x > 0), _UNLIMITED)
     rope = getattr(config, "rope_parameters", None) or {}
+    for kind in (rope, *(x for x in rope.values() if isinstance(x, dict))):
+        if kind.get("rope_type") == "longrope":  # Past that, all earlier tokens would change.
+            return int(kind["original_max_position_embeddings"])
     original = rope.get("original_max_position_embeddings") or limit
     is_stretched = rope.get("rope_type") in ("yarn", "linear")
     return max(limit, int(original * (rope.get("factor") or 1))) if is_stretched else limit

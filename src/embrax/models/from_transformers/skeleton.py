@@ -180,10 +180,10 @@ def module_of(source: Pretrained, content: Mapping[str, Any], dtype: Any) -> Any
 
 
 def _without_dynamic(kinds: Any) -> Any:
-    """Dynamic rotary positions change only past the context, which is refused."""
+    """Rotary positions that adapt to the length do so only past the context, which is refused."""
     if isinstance(kinds, dict):
         return {name: _without_dynamic(x) for name, x in kinds.items()}
-    return "default" if kinds == "dynamic" else kinds
+    return "default" if kinds in ("dynamic", "longrope") else kinds
 
 
 def _keep_in_float32(module: Any, dtype: Any) -> None:
