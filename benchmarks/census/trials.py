@@ -49,7 +49,9 @@ def _counted(module, output, inputs):
 
 def outputs_and_gradients(model, module, inputs):
     module.zero_grad()
-    result = module(**inputs)
+    # With a cache, FSMT leaves out its causal mask, and RWKV has no gradient.
+    whole = {"use_cache": False} if hasattr(module.config, "use_cache") else {}
+    result = module(**inputs, **whole)
     expected = result["logits"] if "logits" in result else result[0]
     counted = _counted(module, expected, inputs)
     (expected * counted).sin().mean().backward()

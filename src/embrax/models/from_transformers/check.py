@@ -60,7 +60,7 @@ def checked(model: Any, conversion: Conversion) -> Any:
         options = examples.examples_for(module, conversion.head, examples.CHECKED)
         other = list(options)[conversion.choice]
         is_free = conversion.inference.program.guards.broken([x.shape for x in other[0].values()])
-        example = other if is_free is None or example.tokens else example
+        example = other if is_free is None or conversion.head == "causal_lm" else example
     tensors = {k: x.clone() for k, x in example.tensors.items() if k != "position_ids"}
     if example.tokens[1:] and example.tokens[1].endswith("mask"):
         tensors[example.tokens[1]][-1, -_PADDING:] = 0

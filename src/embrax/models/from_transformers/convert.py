@@ -51,9 +51,24 @@ class Conversion:
             self._trace_both_modes()
             return
         self._trace_first_that_fits(examples.TRACED)
-        if self.example.tokens and self._longest() < min(padded_length, _context(module.config)):
-            length = min(padded_length, _context(module.config))
-            self._trace_first_that_fits(examples.TRACED._replace(tokens=length))
+        length, sizes = min(padded_length, _context(module.config)), examples.TRACED
+        if self.example.tokens and self._longest() < length:
+            sizes = sizes._replace(tokens=length)
+        if "input_ids" in self.example.tensors and self._takes_one_length_of_text():
+            field = "source_tokens" if module.config.is_encoder_decoder else "tokens"
+            sizes = sizes._replace(**{field: length})
+        if sizes != examples.TRACED:
+            self._trace_first_that_fits(sizes)
+
+    def _takes_one_length_of_text(self) -> bool:
+        inputs, defaults = self.example.tensors, self.example.defaults
+        own = {"input_ids", *(name for name, x in defaults.items() if x.like == "input_ids")}
+        shapes = [
+            (*x.shape[:-1], x.shape[-1] + 1) if name in own else tuple(x.shape)
+            for name, x in inputs.items()
+        ]
+        is_encoder = "input_ids" not in self.example.tokens
+        return is_encoder and self.inference.program.guards.broken(shapes) is not None
 
     def _trace_first_that_fits(self, sizes: examples.Sizes) -> None:
         failure = ex.ConfigError(f"Its config does not say what {self.module.main_input_name} is.")
