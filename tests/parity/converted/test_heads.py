@@ -49,3 +49,11 @@ def test_images_become_text_though_the_file_lacks_a_layer_that_nothing_reads(tmp
     images, settings = torch.randn(3, 3, 64, 64), {"max_new_tokens": 4, "min_new_tokens": 4}
     found = load(tmp_path).generate(images.numpy(), **settings)
     np.testing.assert_array_equal(found, module.generate(images, **settings))
+
+
+def test_a_backward_pass_that_is_no_derivative_is_refused_and_the_outputs_hold(saved):
+    module, folder = saved("yoso", "masked_lm", depth=1)
+    model = load(folder)
+    close(call(model, IDS), module(torch.tensor(IDS)).logits)
+    with pytest.raises(ex.ConfigError, match="YosoCumulation has a backward pass of its own"):
+        jax.eval_shape(ex.grad(lambda m: m(IDS).sum()), model)

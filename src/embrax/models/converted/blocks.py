@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 import embrax as ex
 import embrax.models.converted.recurrences
+import embrax.models.converted.stand_ins
 from embrax import nn
 from embrax.interop.runtime import program
 from embrax.interop.runtime.modules import Forward, Submodule

@@ -114,13 +114,3 @@ def _rows_for_tokens(first_rows: Array, table: Array, axis: int, start: int) -> 
     if (seen := current_reading().seen) is None:
         return first_rows
     return jnp.take(table, start + seen.last_places(first_rows.shape[axis]), axis)
-
-
-@torch_rule("embrax.at_last_mark")
-def _at_last_mark(states: Array, marks: Array) -> Array:
-    """Each row's state at its last end-of-text token. Shapes: `(batch, tokens, width)`."""
-    last = jnp.where(marks, jnp.arange(marks.shape[1])[None], -1).max(1)
-    message = "Row {} has no eos_token_id, at which this model classifies. End each text with it."
-    require_valid(last >= 0, jnp.arange(marks.shape[0]), message)
-    picked = jnp.take_along_axis(states, last[:, None, None], 1)[:, 0]
-    return jnp.where(last[:, None] >= 0, picked, jnp.nan)

@@ -27,7 +27,7 @@ from embrax.interop.runtime.program import Program
 from embrax.interop.runtime.sizes import Size
 from embrax.models.from_transformers import cutting, locality
 from embrax.models.from_transformers.examples import Example
-from embrax.models.from_transformers.idioms import for_any_input
+from embrax.models.from_transformers.idioms import with_stand_ins
 from embrax.models.from_transformers.marking import Marks
 from embrax.models.from_transformers.operators import as_operators, files_of
 
@@ -94,7 +94,7 @@ def _exported(
     spaces = [vars(file) for file in files_of(module)]
     with (
         as_operators(module),
-        for_any_input(module),
+        with_stand_ins(module),
         symbolic_len(spaces),
         _refusing_other_randomness(),
     ):
