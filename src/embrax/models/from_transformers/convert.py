@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -61,14 +61,10 @@ class Conversion:
             self._trace_first_that_fits(sizes)
 
     def _takes_one_length_of_text(self) -> bool:
-        inputs, defaults = self.example.tensors, self.example.defaults
+        defaults, ids = self.example.defaults, self.example.tensors["input_ids"]
         own = {"input_ids", *(name for name, x in defaults.items() if x.like == "input_ids")}
-        shapes = [
-            (*x.shape[:-1], x.shape[-1] + 1) if name in own else tuple(x.shape)
-            for name, x in inputs.items()
-        ]
         is_encoder = "input_ids" not in self.example.tokens
-        return is_encoder and self.inference.program.guards.broken(shapes) is not None
+        return is_encoder and not self._holds_at(ids.shape[-1] + 1, own)
 
     def _trace_first_that_fits(self, sizes: examples.Sizes) -> None:
         failure = ex.ConfigError(f"Its config does not say what {self.module.main_input_name} is.")
@@ -109,9 +105,11 @@ class Conversion:
         heads = [x.head and describe(x.head) for x in (found, self.inference)]
         return found if heads[0] == heads[1] else "Its head is another one in training."
 
-    def _holds_at(self, length: int) -> bool:
+    def _holds_at(self, length: int, inputs: Collection[str] = ()) -> bool:
+        """Whether the graph takes so many tokens in these inputs, or else in the decoder's."""
+        changed = inputs or self.example.tokens
         shapes = [
-            (x.shape[0], length) if name in self.example.tokens else tuple(x.shape)
+            (*x.shape[:-1], length) if name in changed else tuple(x.shape)
             for name, x in self.example.tensors.items()
         ]
         return self.inference.program.guards.broken(shapes) is None
