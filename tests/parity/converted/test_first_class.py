@@ -133,14 +133,15 @@ def test_half_precision_and_a_capped_head_give_transformers_log_probabilities(sa
     close(jax.jit(lambda m: m.log_probs(IDS))(model), expected, 0.06)
 
 
-def test_positions_that_adapt_to_the_length_are_cached_up_to_their_first_context(tmp_path):
+@pytest.mark.parametrize("head", ["causal_lm", "sequence"])
+def test_positions_that_adapt_to_the_length_hold_up_to_their_first_context(head, tmp_path):
     factors = {"short_factor": [1.0, 1.2, 1.4, 1.6], "long_factor": [2.0, 3.0, 4.0, 5.0]}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     settings = {"rope_parameters": rope, "original_max_position_embeddings": 16}
-    module = tiny_module("phi3", "causal_lm", depth=1, **settings)
+    module = tiny_module("phi3", head, depth=1, **settings)
     module.save_pretrained(tmp_path)
     model = load(tmp_path)
-    assert not model.why_uncached
+    assert head != "causal_lm" or not model.why_uncached
     close(call(model, IDS), module(torch.tensor(IDS)).logits)
     with pytest.raises(ex.ShapeError, match="16"):
         model(np.tile(IDS, 2))

@@ -1,5 +1,6 @@
 """From transformers' module to the lazy converted model."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -17,13 +18,14 @@ from embrax.interop.convert.layers import Tree
 from embrax.interop.convert.schema import numpy_dtype
 from embrax.interop.runtime.modules import Forward, Interface, Submodule, Variant, kind_of
 from embrax.interop.runtime.program import Program, describe
+from embrax.interop.runtime.sizes import Formula, Size
 from embrax.models.converted.blocks import Block, Graph
 from embrax.models.converted.decoders import ConvertedEncoderDecoder, ConvertedLanguageModel
 from embrax.models.converted.model import ConvertedConfig, ConvertedModel, Decoding, ModelGraph
 from embrax.models.from_transformers import examples
 from embrax.models.from_transformers.locality import split_at_tokens
 from embrax.models.from_transformers.marking import NoBlocks, lists_of_blocks
-from embrax.models.from_transformers.skeleton import head_of, placeholder_of
+from embrax.models.from_transformers.skeleton import ADAPTIVE_ROTARY, head_of, placeholder_of
 from embrax.models.from_transformers.tracing import Trace, trace
 
 _CLASSES = {"causal_lm": ConvertedLanguageModel, "seq2seq": ConvertedEncoderDecoder}
@@ -156,6 +158,23 @@ class Conversion:
         copies = tuple((k, x) for k, x in self.tree.shared.items() if not self.tree.is_weight(k))
         return Forward(interface, variants, copies, tuple(self.tree.aliases.items()), inlined)
 
+    def _within_context(self, program: Program | str) -> Program | str:
+        """Adaptive rotary positions are traced as they are within the context, and hold only there.
+
+        A causal language model checks its positions itself, since a row may hold several texts.
+        """
+        config = self.module.config
+        adapts = any(x.get("rope_type") in ADAPTIVE_ROTARY for x in _rotary_settings(config))
+        if isinstance(program, str) or not adapts or "input_ids" in self.example.tokens:
+            return program
+        bounds = tuple(
+            Formula("<=", (Size(index, x.ndim - 1), _context(config)))
+            for index, (name, x) in enumerate(self.example.tensors.items())
+            if name.endswith("input_ids")
+        )
+        guards = program.guards._replace(conditions=(*program.guards.conditions, *bounds))
+        return dataclasses.replace(program, guards=guards)
+
     def _graphs_of_blocks(self) -> dict[str, Graph]:
         """Like blocks share theirs."""
         graphs, by_programs = {}, dict[Any, Graph]()
@@ -177,7 +196,8 @@ class Conversion:
             names.insert(1, "attention_mask")
         training = self.training if isinstance(self.training, str) else self.training.program
         interface = Interface(tuple(names), arrays, (), ())
-        forward = self._forward("", interface, [self.inference.program, training])
+        programs = [self._within_context(x) for x in (self.inference.program, training)]
+        forward = self._forward("", interface, programs)
         defaults = FrozenDict(self.example.defaults)
         ignored = examples.ignored_by(self.module)
         if not self.example.tokens:
@@ -221,13 +241,19 @@ def _shown(program: Program, head: str | None) -> tuple[str, ...]:
     return tuple(x for x in wanted if x in fields) or (tuple(fields) if len(fields) == 1 else ())
 
 
+def _rotary_settings(config: Any) -> list[Mapping[str, Any]]:
+    """The text model's, followed by any for each kind of layer."""
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return [rope, *(x for x in rope.values() if isinstance(x, dict))]
+
+
 def _context(config: Any) -> int:
     """The most tokens that the decoder takes."""
     config = config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in _CONTEXTS)
     limit = next((x for x in limits if isinstance(x, int) and x > 0), _UNLIMITED)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for kind in (rope, *(x for x in rope.values() if isinstance(x, dict))):
+    rope, *by_layer = _rotary_settings(config)
+    for kind in (rope, *by_layer):
         if kind.get("rope_type") == "longrope":  # Past that, all earlier tokens would change.
             return int(kind["original_max_position_embeddings"])
     original = rope.get("original_max_position_embeddings") or limit

@@ -38,8 +38,9 @@ _TASKS: dict[str | None, tuple[str, ...]] = {
     None: (),
 }
 _CLASSIFIERS = "sequence", "token", "image", "audio"
+ADAPTIVE_ROTARY = "dynamic", "longrope"
 _TURNED_OFF = {"use_cache": False, "rescale_every": 0}
-"""The second divides weights in place, so that float16 does not overflow, and changes no result."""
+"""The second divides weights in place, so that float16 does not overflow. The norms undo it."""
 _LARGEST_COPIED = 1 << 16
 _LAYERS = torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d
 
@@ -183,7 +184,7 @@ def _without_dynamic(kinds: Any) -> Any:
     """Rotary positions that adapt to the length do so only past the context, which is refused."""
     if isinstance(kinds, dict):
         return {name: _without_dynamic(x) for name, x in kinds.items()}
-    return "default" if kinds in ("dynamic", "longrope") else kinds
+    return "default" if kinds in ADAPTIVE_ROTARY else kinds
 
 
 def _keep_in_float32(module: Any, dtype: Any) -> None:
